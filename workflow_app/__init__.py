@@ -1,0 +1,47 @@
+"""Durable workflows for Django."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BrokerError",
+    "Client",
+    "Failure",
+    "FlowControl",
+    "NonRetryableError",
+    "RetryAfterError",
+    "StepFailed",
+    "StepSettings",
+    "WorkflowContext",
+    "WorkflowError",
+    "WorkflowView",
+    "steps",
+]
+
+if TYPE_CHECKING:
+    from . import steps
+    from .client import Client
+    from .exceptions import BrokerError, NonRetryableError, RetryAfterError, StepFailed, WorkflowError
+    from .execution.context import WorkflowContext
+    from .protocol.callbacks import Failure
+    from .protocol.settings import FlowControl, StepSettings
+    from .views import WorkflowView
+else:
+    _HOMES = {
+        "Client": ".client",
+        "Failure": ".protocol.callbacks",
+        "FlowControl": ".protocol.settings",
+        "StepSettings": ".protocol.settings",
+        "WorkflowContext": ".execution.context",
+        "WorkflowView": ".views",
+    }
+
+    # Django imports this package before its registry is ready, so exports load on first use.
+    def __getattr__(name):
+        if name == "steps":
+            return import_module(".steps", __name__)
+        if name in __all__:
+            return getattr(import_module(_HOMES.get(name, ".exceptions"), __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,135 @@
+"""``settings.WORKFLOW``, read on access so that ``override_settings`` works."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.crypto import salted_hmac
+
+from .protocol.durations import to_seconds
+from .protocol.names import check_url
+
+T = TypeVar("T")
+
+QSTASH = "qstash"
+EMBEDDED = "embedded"
+MEGABYTE = 1024 * 1024
+
+# Stands in for BASE_URL on the embedded engine, which needs no address to reach its own project.
+NO_BASE_URL = "http://embedded.invalid"
+
+
+class Setting(Generic[T]):
+    """One key of ``settings.WORKFLOW``: its parser, its default and its environment variable."""
+
+    def __init__(self, parse: Callable[[Any], T], default: T, variable: str = "") -> None:
+        self.parse = parse
+        self.default = default
+        self.variable = variable
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.key = name
+
+    def __get__(self, instance: object, owner: type) -> T:
+        value = getattr(settings, "WORKFLOW", {}).get(self.key)
+        if value is None and self.variable:
+            value = os.environ.get(self.variable)
+        if value is None:
+            return self.default
+        if isinstance(value, str) and not (value := value.strip()):
+            return self.default
+        try:
+            return self.parse(value)
+        except ValueError as error:
+            source = f" (or {self.variable})" if self.variable else ""
+            raise ImproperlyConfigured(f"WORKFLOW[{self.key!r}]{source}: {error}") from None
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"It must be text, not {type(value).__name__}.")
+    return value
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"It must be True or False, not {value!r}.")
+    return value
+
+
+def _count(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"It must be a whole number above 0, not {value!r}.")
+    return value
+
+
+def _duration(value: Any) -> float:
+    if seconds := to_seconds(value):
+        return seconds
+    raise ValueError("It must be longer than 0 seconds.")
+
+
+def _base_url(value: object) -> str:
+    url = check_url(_text(value))
+    if urlsplit(url).query or urlsplit(url).fragment:
+        raise ValueError(f"{url!r} must end with its host or path, without a query or a fragment.")
+    return url.rstrip("/")
+
+
+def _broker(value: object) -> str:
+    if value not in (QSTASH, EMBEDDED):
+        raise ValueError(f"It must be {QSTASH!r} or {EMBEDDED!r}, not {value!r}.")
+    return str(value)
+
+
+def _alias(value: object) -> str:
+    if _text(value) not in settings.DATABASES:
+        raise ValueError(f"{value!r} is not in DATABASES. Choose from: {', '.join(settings.DATABASES)}.")
+    return str(value)
+
+
+class Conf:
+    BROKER = Setting(_broker, "")
+    QSTASH_URL = Setting(_base_url, "https://qstash.upstash.io", "QSTASH_URL")
+    QSTASH_TOKEN = Setting(_text, "", "QSTASH_TOKEN")
+    CURRENT_SIGNING_KEY = Setting(_text, "", "QSTASH_CURRENT_SIGNING_KEY")
+    NEXT_SIGNING_KEY = Setting(_text, "", "QSTASH_NEXT_SIGNING_KEY")
+    BASE_URL = Setting(_base_url, "", "UPSTASH_WORKFLOW_URL")
+    STRICT_STEP_SETTINGS = Setting(_flag, False)
+    DATABASE = Setting(_alias, "default")
+    RECORD = Setting(_flag, True)
+    LEASE = Setting(_duration, 30.0)
+    DELIVERY_TIMEOUT = Setting(_duration, 900.0)
+    API_TOKEN = Setting(_text, "")
+    MAX_MESSAGE_SIZE = Setting(_count, 10 * MEGABYTE)
+    MAX_HISTORY_SIZE = Setting(_count, 64 * MEGABYTE)
+    MAX_STEPS = Setting(_count, 10_000)
+
+    @property
+    def broker(self) -> str:
+        return self.BROKER or (QSTASH if self.QSTASH_TOKEN else EMBEDDED)
+
+    @property
+    def base_url(self) -> str:
+        if url := self.BASE_URL:
+            return url
+        if self.broker == EMBEDDED:
+            return NO_BASE_URL
+        raise ImproperlyConfigured(
+            "QStash needs this project's public address: set WORKFLOW['BASE_URL'] or UPSTASH_WORKFLOW_URL."
+        )
+
+    @property
+    def signing_keys(self) -> list[str]:
+        """The keys that a request may be signed with. The engine signs with the first."""
+        keys = [key for key in (self.CURRENT_SIGNING_KEY, self.NEXT_SIGNING_KEY) if key]
+        if keys or self.broker == QSTASH:
+            return keys
+        return [salted_hmac("workflow_app.signing_key", "", algorithm="sha256").hexdigest()]
+
+
+conf = Conf()
+KEYS = [name for name, value in vars(Conf).items() if isinstance(value, Setting)]

@@ -1,0 +1,67 @@
+"""Retry-delay expressions: arithmetic on ``retried`` that gives milliseconds."""
+
+import ast
+import math
+import re
+from collections.abc import Callable
+from functools import lru_cache
+
+from simpleeval import SimpleEval
+
+MAX_LENGTH = 256
+
+# Each with its number of arguments. They work on floats, so no expression can build a huge integer.
+_FUNCTIONS: dict[str, tuple[Callable[..., float], int]] = {
+    "pow": (math.pow, 2),
+    "min": (min, 2),
+    "max": (max, 2),
+    "sqrt": (math.sqrt, 1),
+    "abs": (abs, 1),
+    "exp": (math.exp, 1),
+    "floor": (math.floor, 1),
+    "ceil": (math.ceil, 1),
+    "round": (lambda number: math.floor(number + 0.5), 1),
+}
+_ALPHABET = re.compile(r"(?:[0-9]+(?:\.[0-9]+)?(?![\w.])|[a-z]+(?![\w.])|[-+*/(), ])+", re.ASCII)
+
+
+@lru_cache(maxsize=256)
+def parse(expression: str) -> ast.expr:
+    """Refuse whatever QStash's grammar lacks, although Python would take it."""
+    if len(expression) > MAX_LENGTH:
+        raise ValueError(f"A retry delay may have {MAX_LENGTH} characters, not {len(expression):,}.")
+    try:
+        if _ALPHABET.fullmatch(expression) and _is_allowed(tree := ast.parse(expression, mode="eval").body):
+            return tree
+    except (SyntaxError, MemoryError):  # Python's parser reports deep brackets as MemoryError
+        pass
+    raise ValueError(
+        f"{expression!r} is not a valid retry delay. Give milliseconds, such as '1000 * pow(2, retried)', "
+        f"using numbers, + - * /, brackets, 'retried' and {', '.join(_FUNCTIONS)}."
+    )
+
+
+def evaluate(expression: str, retried: int) -> float | None:
+    """The delay in milliseconds, or ``None`` where the expression has no value."""
+    functions = {name: function for name, (function, _) in _FUNCTIONS.items()}
+    evaluator = SimpleEval(functions=functions, names={"retried": float(retried)})
+    try:
+        value = float(evaluator.eval(expression, previously_parsed=parse(expression)))
+    except OverflowError:
+        return math.inf
+    except (ValueError, ZeroDivisionError):
+        return None
+    return None if math.isnan(value) else value
+
+
+def _is_allowed(node: ast.expr) -> bool:
+    match node:
+        case ast.Constant() | ast.Name("retried"):
+            return True
+        case ast.UnaryOp(ast.USub(), operand):
+            return _is_allowed(operand)
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div(), right):
+            return _is_allowed(left) and _is_allowed(right)
+        case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+            return len(arguments) == _FUNCTIONS[name][1] and all(map(_is_allowed, arguments))
+    return False

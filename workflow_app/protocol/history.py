@@ -1,0 +1,194 @@
+"""A run's history: the entries as they travel, and the steps that they record."""
+
+from base64 import b64encode
+from binascii import a2b_base64
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from ..exceptions import ProtocolError
+from . import values
+
+# Call types
+STEP = "step"
+STEP_CONFIG = "stepConfig"
+TO_CALLBACK = "toCallback"
+FROM_CALLBACK = "fromCallback"
+
+# Step kinds
+RUN = "Run"
+SLEEP_FOR = "SleepFor"
+SLEEP_UNTIL = "SleepUntil"
+CALL = "Call"
+WAIT = "Wait"
+NOTIFY = "Notify"
+CREATE_WEBHOOK = "CreateWebhook"
+WAIT_FOR_WEBHOOK = "WaitForWebhook"
+INVOKE = "Invoke"
+
+_ENTRY_OVERHEAD = len('{"messageId":"","body":"","callType":""},')
+
+
+def to_base64(data: bytes) -> str:
+    return b64encode(data).decode()
+
+
+def from_base64(text: str) -> bytes:
+    try:
+        return a2b_base64(text)
+    except (TypeError, ValueError) as error:
+        raise ProtocolError(f"A body is not base64: {error}.") from None
+
+
+class Entry(NamedTuple):
+    message_id: str
+    body: str  # base64
+    call_type: str
+
+    @property
+    def data(self) -> bytes:
+        return from_base64(self.body)
+
+    @property
+    def size(self) -> int:
+        """The bytes that it adds to a delivery."""
+        return len(self.message_id) + len(self.body) + len(self.call_type) + _ENTRY_OVERHEAD
+
+
+class StepRecord(NamedTuple):
+    """A step's result, or its plan step, with the position of the entry that holds it."""
+
+    number: int
+    name: str
+    kind: str
+    group_size: int
+    out: str | None = None
+    timed_out: bool = False
+    is_plan: bool = False
+    position: int = 0
+
+
+def read_entries(items: Any) -> list[Entry]:
+    try:
+        entries = [
+            Entry(i.get("messageId") or "", i.get("body") or "", i.get("callType") or "") for i in items
+        ]
+    except (AttributeError, TypeError):
+        entries = []
+    if not entries or not all(type(part) is str for entry in entries for part in entry):
+        raise ProtocolError("A history must be a JSON list of {messageId, body, callType}.")
+    return entries
+
+
+def write_entries(entries: Iterable[Entry]) -> list[dict[str, str]]:
+    return [{"messageId": e.message_id, "body": e.body, "callType": e.call_type} for e in entries]
+
+
+def read_step(fields: Any, position: int = 0) -> StepRecord | None:
+    """The step that a message's JSON describes, or ``None`` if it describes none."""
+    if type(fields) is not dict:
+        return None
+    target, name, kind = fields.get("targetStep"), fields.get("stepName"), fields.get("stepType")
+    is_plan = not fields.get("stepId")
+    number = target if is_plan else fields["stepId"]
+    size, out = fields.get("concurrent") or 1, fields.get("out")
+    if not (type(number) is type(size) is int and type(name) is type(kind) is str and 0 < number < 2**31):
+        return None
+    if out is not None and type(out) is not str:
+        out = values.dumps(out)
+    return StepRecord(number, name, kind, size, out, fields.get("waitTimeout") is True, is_plan, position)
+
+
+def _read_json(entry: Entry) -> Any:
+    try:
+        return values.loads(a2b_base64(entry.body))
+    except ValueError:
+        return None
+
+
+class History:
+    """The entries of a run, up to the delivered one.
+
+    Entries are only ever appended, so ``until`` shares them: the engine parses each entry once, and
+    every delivery sees its own prefix.
+    """
+
+    def __init__(self, entries: Sequence[Entry] = ()) -> None:
+        self.length = 0
+        self._entries: list[Entry] = []
+        self._steps: list[StepRecord | None] = []
+        self._results: dict[int, StepRecord] = {}
+        self._plans: dict[int, StepRecord] = {}
+        self._damaged: list[int] = []
+        self.extend(entries)
+
+    @classmethod
+    def parse(cls, body: bytes) -> "History":
+        try:
+            items = values.loads(body)
+        except ValueError as error:
+            raise ProtocolError(f"The history is not JSON: {error}.") from None
+        return cls(read_entries(items))
+
+    def extend(self, entries: Sequence[Entry]) -> None:
+        for position, entry in enumerate(entries, self.length):
+            step = None
+            if position and entry.call_type == STEP:
+                if step := read_step(_read_json(entry), position):
+                    (self._plans if step.is_plan else self._results).setdefault(step.number, step)
+                else:
+                    self._damaged.append(position)
+            self._steps.append(step)
+        self._entries.extend(entries)
+        self.length = len(self._entries)
+
+    def until(self, length: int) -> "History":
+        prefix = object.__new__(History)
+        vars(prefix).update(vars(self), length=length)
+        return prefix
+
+    def check(self) -> None:
+        if self._damaged and self._damaged[0] < self.length:
+            raise ProtocolError(f"Entry {self._damaged[0]} of the history is not a valid step.")
+
+    def entries(self, start: int = 0) -> list[Entry]:
+        return self._entries[start : self.length]
+
+    def steps(self, start: int = 0) -> list[StepRecord]:
+        """Results and plan steps from the entry at ``start`` on, repeats included."""
+        return [step for step in self._steps[start : self.length] if step]
+
+    def result(self, number: int) -> StepRecord | None:
+        step = self._results.get(number)
+        return step if step and step.position < self.length else None
+
+    def plan(self, number: int) -> StepRecord | None:
+        step = self._plans.get(number)
+        return step if step and step.position < self.length else None
+
+    @property
+    def first(self) -> Entry:
+        """The entry that holds the payload."""
+        return self._entries[0]
+
+    @property
+    def own(self) -> Entry:
+        return self._entries[self.length - 1]
+
+    @property
+    def own_step(self) -> StepRecord | None:
+        return self._steps[self.length - 1]
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether an earlier entry has done, or is doing, the work of the own entry."""
+        if step := self.own_step:
+            return step is not (self.plan if step.is_plan else self.result)(step.number)
+        target = requested_step(self.own)
+        return target is not None and self.result(target) is not None
+
+
+def requested_step(entry: Entry) -> int | None:
+    """The step that a step-config request is for. ``None`` for any other entry."""
+    fields = _read_json(entry) if entry.call_type == STEP_CONFIG else None
+    target = fields.get("targetStep") if isinstance(fields, dict) else None
+    return target if isinstance(target, int) else None

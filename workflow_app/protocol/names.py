@@ -1,0 +1,73 @@
+"""What ids, keys, labels and URLs may look like. The same rules hold on both brokers."""
+
+import re
+import secrets
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+RUN_PREFIX = "wfr_"
+MAX_NAME_LENGTH = 200
+MAX_LABELS = 20
+MAX_URL_LENGTH = 8000
+
+_TOKEN = re.compile(rf"[A-Za-z0-9._-]{{1,{MAX_NAME_LENGTH}}}")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+def check_token(value: object, what: str) -> str:
+    if isinstance(value, str) and _TOKEN.fullmatch(value):
+        return value
+    raise ValueError(
+        f"{value!r:.80} is not a valid {what}. "
+        f"Use 1 to {MAX_NAME_LENGTH} ASCII letters, digits, dots, hyphens and underscores."
+    )
+
+
+def new_run_id() -> str:
+    return RUN_PREFIX + secrets.token_hex(12)
+
+
+def full_run_id(run_id: str) -> str:
+    """The id with its prefix, whether or not the caller wrote it."""
+    bare = run_id.removeprefix(RUN_PREFIX) if isinstance(run_id, str) else run_id
+    return RUN_PREFIX + check_token(bare, "run id")
+
+
+def check_labels(label: str | Iterable[str] | None) -> list[str]:
+    """One label, several, or none, as a list without repeats."""
+    if label is None:
+        return []
+    given = [label] if isinstance(label, str) or not isinstance(label, Iterable) else label
+    labels = list(dict.fromkeys(check_token(each, "label") for each in given))
+    if len(labels) > MAX_LABELS:
+        raise ValueError(f"A run takes at most {MAX_LABELS} labels, not {len(labels)}.")
+    return labels
+
+
+def check_event_id(event_id: object) -> str:
+    # An event id is a segment of a URL's path, where dots alone would mean another path.
+    if (
+        isinstance(event_id, str)
+        and event_id.strip(". ")
+        and len(event_id) <= MAX_NAME_LENGTH
+        and not _UNPRINTABLE.search(event_id)
+    ):
+        return event_id
+    raise ValueError(
+        f"{event_id!r:.80} is not a valid event id. "
+        f"Use text of 1 to {MAX_NAME_LENGTH} characters, without control characters."
+    )
+
+
+def check_step_name(name: object) -> str:
+    if isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH:
+        return name
+    raise ValueError(f"A step's name must be text of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.80}.")
+
+
+def check_url(url: object) -> str:
+    if isinstance(url, str) and len(url) <= MAX_URL_LENGTH and not _UNPRINTABLE.search(url):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and " " not in parts.netloc:
+            return url
+    raise ValueError(f"{url!r:.200} is not a full URL. It must start with http:// or https:// and a host.")

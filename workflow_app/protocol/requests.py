@@ -1,0 +1,65 @@
+"""A request from the broker, apart from how it arrived."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from . import headers as h
+from .history import History
+from .messages import RunAddress
+from .settings import Configuration, read_configuration
+
+
+class Kind(str, Enum):
+    FAILURE_CALLBACK = "failure_callback"
+    CALL_RESULT = "call_result"
+    TRIGGER = "trigger"
+    PLAIN_START = "plain_start"
+    DELIVERY = "delivery"
+
+
+@dataclass(slots=True)
+class Request:
+    """The engine hands over a parsed ``history``. Over HTTP, it is read from ``body`` or fetched."""
+
+    url: str
+    headers: h.Headers
+    body: bytes = b""
+    history: History | None = None
+
+    @property
+    def kind(self) -> Kind:
+        headers = self.headers
+        if headers.get(h.IS_FAILURE) == "true" or h.IS_FAILURE_CALLBACK in headers:
+            return Kind.FAILURE_CALLBACK
+        if h.IS_CALL_RESULT in headers:
+            return Kind.CALL_RESULT
+        if h.UNKNOWN_SDK in headers:
+            return Kind.TRIGGER
+        return Kind.DELIVERY if h.SDK_VERSION in headers else Kind.PLAIN_START
+
+    @property
+    def run(self) -> RunAddress:
+        get = self.headers.get
+        invoke_count = h.read_count(get(h.INVOKE_COUNT)) or 0
+        return RunAddress(get(h.RUN_ID, ""), self.url, h.read_count(get(h.CREATED_AT)), invoke_count)
+
+    @property
+    def message_id(self) -> str:
+        return self.headers.get(h.MESSAGE_ID, "")
+
+    @property
+    def retried(self) -> int:
+        return h.read_count(self.headers.get(h.RETRIED)) or 0
+
+    @property
+    def labels(self) -> list[str]:
+        return h.read_list(self.headers.get(h.LABEL))
+
+    @property
+    def configuration(self) -> Configuration:
+        return read_configuration(self.headers)
+
+    @property
+    def marker(self) -> bool:
+        """Whether the broker says that the message had settings of its own."""
+        return self.headers.get(h.GUARD_MARKER, "").lower() == "true"

@@ -1,0 +1,30 @@
+"""How a ``Run`` step's outcome is written: a value, or an exception that ``catch`` named."""
+
+from typing import Any
+
+from ..exceptions import StepFailed
+from . import values
+
+_FAILED = "$stepFailed"
+_FAILED_PREFIX = f'{{"{_FAILED}":'
+
+
+def write_value(text: str) -> str:
+    # Failures are told by their first characters. A space keeps a value that looks like one a value.
+    return f" {text}" if text.startswith(_FAILED_PREFIX) else text
+
+
+def write_failure(error: BaseException) -> str:
+    return values.dumps({_FAILED: {"type": type(error).__name__, "message": str(error)}})
+
+
+def is_failure(out: str | None) -> bool:
+    return out is not None and out.startswith(_FAILED_PREFIX)
+
+
+def read_outcome(name: str, out: str | None) -> Any:
+    """The step's value. Raises ``StepFailed`` if a failure was recorded instead."""
+    value = values.decode(out)
+    if is_failure(out):
+        raise StepFailed(name, value[_FAILED]["type"], value[_FAILED]["message"])
+    return value

@@ -1,0 +1,118 @@
+"""Users' values as JSON, and users' text made safe to store and to print."""
+
+import dataclasses
+import json
+import re
+from itertools import accumulate
+from typing import Any, NoReturn
+
+from django.core.serializers.json import DjangoJSONEncoder
+
+from ..exceptions import InvalidValue
+
+MAX_DEPTH = 200
+
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+_NOT_BRACKETS = re.compile(r"[^\[\]{}]+")
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class _Encoder(DjangoJSONEncoder):
+    def default(self, o: Any) -> Any:
+        if dataclasses.is_dataclass(o) and not isinstance(o, type):
+            return {field.name: getattr(o, field.name) for field in dataclasses.fields(o)}
+        return super().default(o)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+_encode = _Encoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_decoder = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+def dumps(value: object) -> str:
+    """Compact JSON that is always valid UTF-8: a lone surrogate stays an escape."""
+    text = _encode(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def loads(text: str | bytes) -> Any:
+    """Strict JSON. Every way to fail is a ``ValueError``."""
+    try:
+        return _decoder.decode(text if isinstance(text, str) else text.decode())
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def load_first(text: str, start: int) -> tuple[Any, int]:
+    """The JSON value that begins at ``start``, and where it ends."""
+    try:
+        return _decoder.raw_decode(text, start)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def encode(value: object, what: str, limit: int) -> str:
+    """A user's value as JSON of at most ``limit`` bytes. ``what`` names it in an error."""
+    try:
+        text = dumps(value)
+    except RecursionError:
+        raise _too_deep(what) from None
+    except (TypeError, ValueError) as error:
+        raise InvalidValue(f"{what} is not JSON: {error}. Use plain data, such as an id.") from None
+    check_size(len(text) if text.isascii() else len(text.encode()), what, limit)
+    if len(text) > MAX_DEPTH and _depth(text) > MAX_DEPTH:
+        raise _too_deep(what)
+    return text
+
+
+def decode(data: str | bytes | None) -> Any:
+    """A user's value read back: JSON, else the text as it is, else the bytes. Nothing is ``None``."""
+    if not data:
+        return None
+    try:
+        text = data if isinstance(data, str) else data.decode()
+    except UnicodeDecodeError:
+        return data
+    try:
+        return loads(text)
+    except ValueError:
+        return text
+
+
+def check_size(size: int, what: str, limit: int) -> None:
+    if size > limit:
+        raise InvalidValue(
+            f"{what} is {size:,} bytes, above the limit of {limit:,} (MAX_MESSAGE_SIZE). "
+            "Store large data elsewhere and pass a reference."
+        )
+
+
+def history_too_large(limit: int) -> InvalidValue:
+    return InvalidValue(
+        f"The run's history is above the limit of {limit:,} bytes (MAX_HISTORY_SIZE). "
+        "Return less from its steps, or move part of the work to child runs."
+    )
+
+
+def storable(text: str) -> str:
+    """Text that every database accepts: NUL and lone surrogates become visible escapes."""
+    text = text.replace("\x00", "\\x00")
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def printable(text: object) -> str:
+    """One line that cannot move a terminal's cursor or forge a line of a log."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def _depth(text: str) -> int:
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    brackets = _NOT_BRACKETS.sub("", outside_strings)
+    return max(accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
+
+
+def _too_deep(what: str) -> InvalidValue:
+    return InvalidValue(f"{what} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
