@@ -1,0 +1,45 @@
+"""Outgoing HTTP: one pooled session for each thread."""
+
+import os
+import threading
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from ..protocol.headers import Headers
+
+MAX_REDIRECTS = 10
+_MAX_ORIGINS = 256
+
+
+class _Pool(threading.local):
+    pid = 0
+
+    def renew(self) -> None:
+        self.pid = os.getpid()
+        self.session = requests.Session()
+        self.session.max_redirects = MAX_REDIRECTS
+        self.environments: dict[str, Any] = {}
+
+
+_pool = _Pool()
+
+
+def send(method: str, url: str, headers: Headers, body: bytes, **options: Any) -> requests.Response:
+    """Send exactly this request: no cookie of an earlier answer and no ``.netrc`` login joins it."""
+    if _pool.pid != os.getpid():  # a forked server must not share its parent's sockets
+        _pool.renew()
+    _pool.session.cookies.clear()
+    request = requests.Request(method, url, headers=headers, data=body).prepare()
+    return _pool.session.send(request, **{**_environment(url), **options})
+
+
+def _environment(url: str) -> Any:
+    """Proxies and certificates. Reading them costs as much as a request, so it is done once a host."""
+    origin = "://".join(urlsplit(url)[:2])
+    if origin not in _pool.environments:
+        if len(_pool.environments) >= _MAX_ORIGINS:
+            _pool.environments.clear()
+        _pool.environments[origin] = _pool.session.merge_environment_settings(url, {}, None, None, None)
+    return _pool.environments[origin]

@@ -1,0 +1,199 @@
+"""A broker's replies about runs, as typed values."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from typing import Any
+
+from ..protocol import headers as h
+from ..protocol import values
+from ..protocol.answers import Answer
+from ..protocol.callbacks import joined_headers
+from ..reports import RunState
+from .base import Json
+
+RUN_STATES = {
+    "RUN_STARTED": RunState.RUNNING,
+    "RUN_SUCCESS": RunState.SUCCEEDED,
+    "RUN_FAILED": RunState.FAILED,
+    "RUN_CANCELED": RunState.CANCELED,
+}
+_STEP_STATES = {
+    "STEP_SUCCESS": "succeeded",
+    "STEP_RETRY": "retrying",
+    "STEP_FAILED": "failed",
+    "STEP_CANCELED": "canceled",
+}
+
+
+def _moment(milliseconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(milliseconds / 1000, timezone.utc) if milliseconds else None
+
+
+def _labels(item: Json) -> list[str]:
+    return list(item.get("labels") or h.read_list(item.get("label")))
+
+
+def _answer(status: int | None, headers: Any, body: str | None) -> Answer:
+    return Answer(status or 0, h.lowered(joined_headers(headers)), (body or "").encode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class Waiter:
+    """A run that waits for an event, or that an event woke."""
+
+    run_id: str
+    url: str
+    deadline: datetime | None
+
+    @classmethod
+    def read(cls, item: Json) -> "Waiter":
+        run_id = joined_headers(item.get("headers")).get(h.RUN_ID, "")
+        return cls(run_id, item.get("url", ""), _moment((item.get("deadline") or 0) * 1000))
+
+
+def read_woken(replies: list[Json]) -> list[Waiter]:
+    """Who a notification woke. An event that was only kept for its run woke nobody."""
+    woken = []
+    for reply in replies:
+        waiter = Waiter.read(reply.get("waiter") or {})
+        if waiter.url and not reply.get("error"):
+            woken.append(Waiter(reply.get("workflowRunId") or waiter.run_id, waiter.url, waiter.deadline))
+    return woken
+
+
+@dataclass(frozen=True)
+class StepLog:
+    number: int
+    name: str
+    kind: str
+    state: str
+    output: Any
+    created_at: datetime | None
+
+    @classmethod
+    def read(cls, item: Json) -> "StepLog":
+        out = item.get("out")
+        return cls(
+            item.get("stepId") or item.get("targetStep") or 0,
+            item.get("stepName", ""),
+            item.get("stepType", ""),
+            _STEP_STATES.get(item.get("state", ""), "running"),
+            values.decode(out) if isinstance(out, str) else out,
+            _moment(item.get("createdAt")),
+        )
+
+
+@dataclass(frozen=True)
+class FailedAttempt:
+    status: int
+    message: str
+    step: str | None
+    at: datetime | None
+
+    @classmethod
+    def read(cls, item: Json) -> "FailedAttempt":
+        error = _answer(item.get("status"), item.get("headers"), item.get("body") or item.get("error")).error
+        return cls(item.get("status") or 0, str(error), error.step, _moment(item.get("time")))
+
+
+@dataclass(frozen=True)
+class RunLog:
+    """A run as the broker knows it. To a broker, every live run is ``running``."""
+
+    run_id: str
+    url: str
+    state: RunState
+    created_at: datetime | None
+    ended_at: datetime | None
+    labels: list[str]
+    payload: Any
+    result: Any
+    error: str | None
+    steps: list[StepLog]
+    # Of the deliveries that have not succeeded
+    failed_attempts: list[FailedAttempt]
+    parent_id: str | None
+    raw: Json = field(repr=False, compare=False)
+
+    @classmethod
+    def read(cls, item: Json) -> "RunLog":
+        steps, attempts = [], []
+        for group in item.get("steps") or []:
+            for step in group.get("steps") or []:
+                if group.get("type") == "next":
+                    attempts += [FailedAttempt.read(error) for error in step.get("errors") or []]
+                else:
+                    steps.append(StepLog.read(step))
+        state = RUN_STATES.get(item.get("workflowState", ""), RunState.RUNNING)
+        return cls(
+            item.get("workflowRunId", ""),
+            item.get("workflowUrl", ""),
+            state,
+            _moment(item.get("workflowRunCreatedAt")),
+            _moment(item.get("workflowRunCompletedAt")),
+            _labels(item),
+            next((step.output for step in steps if step.kind == "Initial"), None),
+            values.decode(item.get("workflowRunResponse")),
+            cls._error(item, attempts) if state is RunState.FAILED else None,
+            [step for step in steps if step.kind != "Initial"],
+            attempts,
+            (item.get("invoker") or {}).get("workflowRunId"),
+            item,
+        )
+
+    @staticmethod
+    def _error(item: Json, attempts: list[FailedAttempt]) -> str:
+        failure = item.get("failureFunction") or {}
+        if failure.get("failResponse") or not attempts:
+            return str(_answer(failure.get("failStatus"), None, failure.get("failResponse")).error)
+        return attempts[-1].message
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    """A failed run that can still be resumed or restarted."""
+
+    run_id: str
+    dlq_id: str
+    url: str
+    created_at: datetime | None
+    labels: list[str]
+    payload: Any
+    status: int
+    message: str
+    step: str | None
+
+    @classmethod
+    def read(cls, item: Json) -> "FailedRun":
+        answer = _answer(item.get("responseStatus"), item.get("responseHeader"), item.get("responseBody"))
+        return cls(
+            item.get("workflowRunId", ""),
+            item.get("dlqId", ""),
+            item.get("workflowUrl", ""),
+            _moment(item.get("workflowCreatedAt")),
+            _labels(item),
+            values.decode(item.get("body")),
+            answer.status,
+            answer.error.message,
+            answer.error.step,
+        )
+
+
+@dataclass(frozen=True)
+class FlowKey:
+    """A flow-control key: its limits, and how full it is."""
+
+    key: str
+    parallelism: int
+    rate: int
+    period: int
+    running: int
+    started_in_period: int
+    backlog: int
+
+    @classmethod
+    def read(cls, item: Json) -> "FlowKey":
+        counts = ("parallelismMax", "rateMax", "ratePeriod", "parallelismCount", "rateCount")
+        parallelism, rate, period, running, started = (item.get(name) or 0 for name in counts)
+        backlog = item.get("waitListSize") or item.get("waitlistSize") or 0
+        return cls(item.get("flowControlKey", ""), parallelism, rate, period or 1, running, started, backlog)

@@ -1,0 +1,1 @@
+"""Replays a workflow over its history, and takes it one step further."""

@@ -1,0 +1,211 @@
+"""The object through which a workflow declares its steps."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar, cast
+
+from django.utils.datastructures import CaseInsensitiveMapping
+
+from ..brokers.results import Waiter
+from ..exceptions import UsageError
+from ..protocol import headers as h
+from ..protocol.durations import Duration, Moment
+from ..protocol.history import RUN
+from ..protocol.names import check_step_name
+from ..protocol.requests import Request
+from ..protocol.results import read_outcome
+from ..protocol.settings import FlowControl, StepSettings
+from ..targets import Target
+from .cursor import PATCH_PREFIX
+from .runner import Runner
+from .steps.base import Step
+from .steps.call import Call, CallResult
+from .steps.events import EventResult, Notify, WaitForEvent
+from .steps.invoke import Invoke, InvokeResult
+from .steps.run import Catch, Run
+from .steps.sleep import Sleep, SleepUntil
+from .steps.webhooks import CreateWebhook, WaitForWebhook, Webhook, WebhookResult
+
+T = TypeVar("T")
+
+
+class WorkflowContext:
+    def __init__(self, request: Request, payload: Any, runner: Runner) -> None:
+        self.request_payload = payload
+        self._request = request
+        self._runner = runner
+
+    @property
+    def workflow_run_id(self) -> str:
+        return self._request.run.run_id
+
+    @property
+    def url(self) -> str:
+        return self._request.url
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """The headers that the run was started with."""
+        return CaseInsensitiveMapping(h.users_own(self._request.headers))
+
+    @property
+    def labels(self) -> list[str]:
+        return self._request.labels
+
+    @property
+    def retried(self) -> int:
+        """How many attempts at this delivery have failed."""
+        return self._request.retried
+
+    @property
+    def flow_control(self) -> FlowControl | None:
+        """The flow control that the broker applied to this delivery."""
+        return self._request.configuration.flow_control
+
+    @property
+    def retries(self) -> int | None:
+        """The retries that the broker allows this delivery."""
+        return self._request.configuration.retries
+
+    @property
+    def retry_delay(self) -> str | None:
+        """The retry delay that the broker applies to this delivery."""
+        return self._request.configuration.retry_delay
+
+    @property
+    def idempotency_key(self) -> str:
+        """Inside a step: the same for each of its attempts, and different for every other step and run."""
+        return self._runner.idempotency_key()
+
+    def run(
+        self,
+        name: str,
+        function: Callable[[], T],
+        settings: StepSettings | None = None,
+        *,
+        atomic: bool = False,
+        catch: Catch = (),
+        flow_control: FlowControl | None = None,
+        retries: int | None = None,
+        retry_delay: str | None = None,
+    ) -> T:
+        """Call ``function`` until it succeeds, and return its result after a trip through JSON.
+
+        With ``atomic``, its database writes commit exactly once. An exception of a type in ``catch`` is
+        not retried: it is recorded, and raised here as ``StepFailed``.
+        """
+        if record := self._runner.recorded(name, RUN):
+            result: T = read_outcome(name, record.out)
+            return result
+        step = Run(
+            name,
+            function,
+            settings,
+            atomic=atomic,
+            catch=catch,
+            flow_control=flow_control,
+            retries=retries,
+            retry_delay=retry_delay,
+        )
+        return self._step(step)
+
+    def sleep(self, name: str, duration: Duration) -> None:
+        """Let time pass before the next step. No thread or slot is held meanwhile."""
+        self._step(Sleep(name, duration))
+
+    def sleep_until(self, name: str, when: Moment) -> None:
+        """Keep the next step from starting before an aware datetime, or Unix seconds."""
+        self._step(SleepUntil(name, when))
+
+    def call(
+        self,
+        name: str,
+        *,
+        url: str,
+        method: str = "GET",
+        body: Any = None,
+        headers: Mapping[str, str] | None = None,
+        retries: int = 0,
+        retry_delay: str | None = None,
+        timeout: Duration | None = None,
+        flow_control: FlowControl | None = None,
+    ) -> CallResult:
+        """Have the broker send an HTTP request. An error status is a result, not an exception."""
+        step = Call(
+            name,
+            url=url,
+            method=method,
+            body=body,
+            headers=headers,
+            retries=retries,
+            retry_delay=retry_delay,
+            timeout=timeout,
+            flow_control=flow_control,
+        )
+        return self._step(step)
+
+    def wait_for_event(self, name: str, event_id: str, *, timeout: Duration = "7d") -> EventResult:
+        """Wait until someone notifies ``event_id``, or ``timeout`` passes."""
+        return self._step(WaitForEvent(name, event_id, timeout=timeout))
+
+    def notify(
+        self, name: str, event_id: str, event_data: Any = None, *, run_id: str | None = None
+    ) -> list[Waiter]:
+        """Send an event, and return who was woken. With ``run_id``, it is kept until that run waits."""
+        return self._step(Notify(name, event_id, event_data, run_id=run_id))
+
+    def create_webhook(self, name: str) -> Webhook:
+        """Make a secret URL whose requests ``wait_for_webhook`` receives."""
+        return self._step(CreateWebhook(name))
+
+    def wait_for_webhook(self, name: str, webhook: Webhook, *, timeout: Duration = "7d") -> WebhookResult:
+        """Wait for the next request to the webhook's URL. One that came early is kept."""
+        return self._step(WaitForWebhook(name, webhook, timeout=timeout))
+
+    def invoke(
+        self,
+        name: str,
+        target: Target,
+        payload: Any = None,
+        *,
+        run_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        label: str | Iterable[str] | None = None,
+        retries: int | None = None,
+        retry_delay: str | None = None,
+        flow_control: FlowControl | None = None,
+    ) -> InvokeResult:
+        """Start a child run, and wait for it to succeed, fail or be canceled."""
+        step = Invoke(
+            name,
+            target,
+            payload,
+            run_id=run_id,
+            headers=headers,
+            label=label,
+            retries=retries,
+            retry_delay=retry_delay,
+            flow_control=flow_control,
+        )
+        return self._step(step)
+
+    def parallel(self, *steps: Step[Any]) -> list[Any]:
+        """Run steps side by side, each in its own delivery, and return their results in declared order."""
+        for step in steps:
+            if not isinstance(step, Step):
+                raise UsageError(
+                    f"parallel() takes steps such as steps.Run(name, function), not {type(step).__name__}. "
+                    "Unpack a list with *."
+                )
+        return self._runner.steps(steps) if steps else []
+
+    def patched(self, name: str) -> bool:
+        """Guard a change: ``False`` for runs that passed this point before it was deployed."""
+        marker = PATCH_PREFIX + check_step_name(name)
+        return not self._runner.passed_before(marker) and self.run(marker, lambda: True)
+
+    def cancel(self) -> NoReturn:
+        """End the run as canceled. ``on_failure`` is not called."""
+        self._runner.cancel()
+
+    def _step(self, step: Step[T]) -> T:
+        return cast(T, self._runner.steps([step])[0])

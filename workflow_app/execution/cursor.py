@@ -1,0 +1,87 @@
+"""Walks a history in step with the workflow, and notices where the two diverge."""
+
+import hashlib
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..exceptions import DivergenceError
+from ..protocol import values
+from ..protocol.history import RUN, History, StepRecord
+from .steps.base import Step
+
+PATCH_PREFIX = "patch:"
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class Cursor:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        # Of the step that the workflow declares next
+        self.number = 1
+
+    def take(self, name: str, kind: str) -> StepRecord | None:
+        """Move past the next step if it is this one, alone and with a result: all that most replays do."""
+        record = self.history.result(self.number)
+        if record and record.name == name and record.kind == kind and record.group_size == 1:
+            self.number += 1
+            return record
+        return None
+
+    def match(self, steps: Sequence[Step[Any]]) -> list[StepRecord | None]:
+        """Each step's result, if it has one. Raises if the history holds other steps in their place."""
+        self._skip_retired_patches(steps[0].name)
+        for number, step in enumerate(steps, self.number):
+            record = self._recorded(number)
+            if record and (record.name, record.kind, record.group_size) != (step.name, step.kind, len(steps)):
+                found = _describe(step.name, step.kind, len(steps))
+                raise DivergenceError(number, _describe_record(record), found, workflow_line())
+        return [self.history.result(number) for number in range(self.number, self.number + len(steps))]
+
+    def passed_before(self, marker: str) -> bool:
+        """Whether the run went past this point without recording the patch's marker."""
+        number = self.number
+        while (record := self._recorded(number)) and _is_marker(record):
+            if record.name == marker:
+                return False
+            number += 1
+        return self._recorded(self.number) is not None
+
+    def check_finished(self) -> None:
+        self._skip_retired_patches(None)
+        if record := self._recorded(self.number):
+            raise DivergenceError(self.number, _describe_record(record), "the end of the workflow")
+
+    def idempotency_key(self, name: str, earlier_members: Sequence[Step[Any]]) -> str:
+        """By name and occurrence, not by number: a step added before this one does not change it."""
+        earlier = [self.history.result(number) for number in range(1, self.number)]
+        occurrence = sum(step is not None and step.name == name for step in (*earlier, *earlier_members))
+        identity = values.dumps([self.history.first.message_id, name, occurrence])
+        return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+    def _recorded(self, number: int) -> StepRecord | None:
+        return self.history.result(number) or self.history.plan(number)
+
+    def _skip_retired_patches(self, wanted: str | None) -> None:
+        while (record := self._recorded(self.number)) and _is_marker(record) and record.name != wanted:
+            self.number += 1
+
+
+def _is_marker(record: StepRecord) -> bool:
+    return record.kind == RUN and record.group_size == 1 and record.name.startswith(PATCH_PREFIX)
+
+
+def _describe(name: str, kind: str, group_size: int) -> str:
+    return f"{kind} {name!r}" + (f" in a group of {group_size}" if group_size > 1 else "")
+
+
+def _describe_record(record: StepRecord) -> str:
+    return _describe(record.name, record.kind, record.group_size)
+
+
+def workflow_line() -> str:
+    """Where the user's code declared the step in hand."""
+    frames = reversed(traceback.extract_stack())
+    return next((f"{f.filename}:{f.lineno}" for f in frames if not f.filename.startswith(_PACKAGE)), "")

@@ -1,0 +1,202 @@
+"""One pass of a workflow over its history: at most one new step, and one outcome for the broker."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from django.db import connections
+
+from .. import clock
+from ..conf import conf
+from ..exceptions import DivergenceError, NonRetryableError, UsageError
+from ..protocol import values
+from ..protocol.decision import Action, decide
+from ..protocol.history import RUN, STEP_CONFIG, History, StepRecord
+from ..protocol.messages import step_fields
+from ..reports import DeliveryReport, StepReport, StepStarted, StepState
+from .cursor import Cursor, workflow_line
+from .environment import Environment
+from .outcomes import Ask, Cancel, Fail, Finish, HandOver, Idle, Outcome, Plan, Publish, Reject
+from .publishing import Result
+from .runner import Pause, Runner
+from .steps.base import Attempt, LocalStep, RemoteStep, Step
+
+MAX_GROUP_SIZE = 1000
+
+
+class Executor(Runner):
+    def __init__(self, report: DeliveryReport, history: History, environment: Environment) -> None:
+        self._report = report
+        self._history = history
+        self._environment = environment
+        self._cursor = Cursor(history)
+        self._outer_transactions = _open_transactions()
+        # The first outcome stands, whatever the workflow does with the pause that announces it.
+        self._outcome: Outcome | None = None
+        self._executing: Attempt | None = None
+        self.held: Publish | None = None
+
+    def run(self, workflow: Callable[[], object]) -> Outcome:
+        """Nothing is published until the workflow has unwound, and so has left its own transactions."""
+        try:
+            ending = self._returned(workflow())
+        except Pause:
+            ending = Idle()
+        except (Exception, SystemExit) as error:
+            ending = Fail(error)
+        # With a held result, whatever came after it recurs on the next replay.
+        return self.held or self._outcome or ending
+
+    def _returned(self, result: object) -> Outcome:
+        if self.held or self._outcome:
+            return Idle()
+        self._cursor.check_finished()
+        return Finish(result) if self._cursor.number > 1 else Reject()
+
+    def recorded(self, name: str, kind: str) -> StepRecord | None:
+        if self._outcome or self._executing:
+            return None
+        return self._cursor.take(name, kind)
+
+    def passed_before(self, marker: str) -> bool:
+        return not (self._outcome or self._executing) and self._cursor.passed_before(marker)
+
+    def idempotency_key(self) -> str:
+        return self._executing.idempotency_key() if self._executing else super().idempotency_key()
+
+    def cancel(self) -> NoReturn:
+        self._stop(Cancel())
+
+    def steps(self, steps: Sequence[Step[Any]]) -> list[Any]:
+        self._raise_if_stopped()
+        if self._executing:
+            outer = self._executing.report.name
+            self._refuse(
+                f"Step {steps[0].name!r} is inside step {outer!r}. Declare it in the workflow itself."
+            )
+        if self.held:
+            self._pause_before(steps, self.held.result)
+        try:
+            records = self._cursor.match(steps)
+        except DivergenceError as error:
+            self._stop(Fail(error))
+        results = [record for record in records if record]
+        if len(results) < len(steps):
+            self._check_rules(steps)
+            results = [self._execute(steps, 0)] if len(steps) == 1 else self._advance_group(steps)
+        self._cursor.number += len(steps)
+        return [step.read(record) for step, record in zip(steps, results, strict=True)]
+
+    def _pause_before(self, steps: Sequence[Step[Any]], held: Result) -> NoReturn:
+        """The held result's delivery will execute the next step, so it carries that step's settings."""
+        self._report.upcoming = self._describe(steps, 0)
+        if len(steps) == 1:
+            held.next_settings = steps[0].settings
+        self._stop(Idle())
+
+    def _check_rules(self, steps: Sequence[Step[Any]]) -> None:
+        name = steps[0].name
+        if _open_transactions() > self._outer_transactions:
+            self._refuse(
+                f"Step {name!r} is inside transaction.atomic(), which would roll back its writes when the "
+                "workflow pauses. Use context.run(..., atomic=True), or open the transaction in the step."
+            )
+        if len(steps) > MAX_GROUP_SIZE:
+            self._refuse(f"A group may have {MAX_GROUP_SIZE:,} steps, not {len(steps):,}. Split it up.")
+        if self._cursor.number + len(steps) - 1 > conf.MAX_STEPS:
+            self._refuse(
+                f"Step {name!r} is past the limit of {conf.MAX_STEPS:,} steps in a run (MAX_STEPS). "
+                "Move part of the work to child runs."
+            )
+
+    def _advance_group(self, steps: Sequence[Step[Any]]) -> NoReturn:
+        first, own = self._cursor.number, self._history.own_step
+        if own and own.is_plan and 0 <= own.number - first < len(steps):
+            self._execute(steps, own.number - first)
+        elif not any(self._history.plan(first + index) for index in range(len(steps))):
+            self._stop(Plan([(step, self._describe(steps, index)) for index, step in enumerate(steps)]))
+        self._stop(Idle())
+
+    def _execute(self, steps: Sequence[Step[Any]], index: int) -> StepRecord:
+        """Returns only if the result is held, for the workflow to go on with."""
+        step = steps[index]
+        self._report.step = report = self._describe(steps, index)
+        if step.settings:
+            self._obey_settings(step, report)
+        if self._environment.substitute:
+            step = self._environment.substitute(step)
+        key = partial(self._cursor.idempotency_key, step.name, steps[:index])
+        attempt = Attempt(self._report.request.run, report, self._environment, key, self._raise_if_stopped)
+        if isinstance(step, RemoteStep):
+            self._stop(HandOver(step, attempt))
+        assert isinstance(step, LocalStep)
+        outcome = self._perform(step, attempt)
+        if len(steps) > 1 or not step.holds_result:
+            self._stop(outcome)
+        self.held = outcome
+        return StepRecord(report.number, step.name, step.kind, 1, report.out)
+
+    def _obey_settings(self, step: Step[Any], report: StepReport) -> None:
+        request = self._report.request
+        self._report.decision = decision = decide(
+            step.settings,
+            request.configuration,
+            marker=request.marker,
+            requested=self._history.own.call_type == STEP_CONFIG,
+            member=report.group_size > 1,
+            strict=conf.STRICT_STEP_SETTINGS,
+        )
+        if decision.action is Action.ASK:
+            self._stop(Ask(report, step.settings))
+        if decision.action is Action.FAIL:
+            message = f"{decision.explain(step.name)} STRICT_STEP_SETTINGS keeps it from executing."
+            self._stop(Fail(NonRetryableError(message), step.name))
+        if decision.action is Action.WARN:
+            self._report.warnings.append(f"{decision.explain(step.name)} It executes all the same.")
+
+    def _perform(self, step: LocalStep[Any], attempt: Attempt) -> Publish:
+        request, report = self._report.request, attempt.report
+        report.state = StepState.RUNNING
+        if step.kind == RUN and self._environment.on_start:
+            self._environment.on_start(StepStarted(request, report, self._report.started_at))
+        self._executing = attempt
+        try:
+            report.out = step.perform(attempt)
+            out = {} if report.out is None else {"out": report.out}
+            fields = step_fields(report.number, step.name, step.kind, report.group_size)
+            body = values.dumps({**fields, **step.details(), **out}).encode()
+            values.check_size(len(body), f"The result of step {step.name!r}", conf.MAX_MESSAGE_SIZE)
+        except (Exception, SystemExit) as error:
+            # A broker that lacks step settings would go on retrying by the run's limit.
+            retries = step.settings.retries
+            spent = retries is not None and request.retried >= retries and not request.marker
+            self._stop(Fail(error, step.name, final=spent))
+        finally:
+            self._executing = None
+        self._raise_if_stopped()
+        # A member has slept already, on its plan step.
+        if report.group_size > 1:
+            return Publish(report, Result(body, {}))
+        report.due = step.wakes_at(clock.now())
+        return Publish(report, Result(body, step.timing()))
+
+    def _describe(self, steps: Sequence[Step[Any]], index: int) -> StepReport:
+        step = steps[index]
+        flow_key = step.settings.flow_control.key if step.settings.flow_control else ""
+        return StepReport(self._cursor.number + index, step.name, step.kind, len(steps), flow_key=flow_key)
+
+    def _refuse(self, message: str) -> NoReturn:
+        step = self._executing.report.name if self._executing else None
+        self._stop(Fail(UsageError(f"{message} ({workflow_line()})"), step))
+
+    def _stop(self, outcome: Outcome) -> NoReturn:
+        self._outcome = self._outcome or outcome
+        raise Pause
+
+    def _raise_if_stopped(self) -> None:
+        if self._outcome:
+            raise Pause
+
+
+def _open_transactions() -> int:
+    return sum(len(connection.atomic_blocks) for connection in connections.all(initialized_only=True))

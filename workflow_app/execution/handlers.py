@@ -1,0 +1,189 @@
+"""One handler for each kind of request."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Protocol
+
+from .. import clock
+from ..conf import conf
+from ..exceptions import ProtocolError
+from ..protocol import answers, values
+from ..protocol import headers as h
+from ..protocol.answers import Answer
+from ..protocol.callbacks import Callback, Failure
+from ..protocol.history import CALL, History
+from ..protocol.messages import Start, step_fields
+from ..protocol.names import new_run_id
+from ..protocol.requests import Kind, Request
+from ..protocol.settings import StepSettings, read_settings
+from ..reports import DeliveryReport, RunEnded, RunState
+from .context import WorkflowContext
+from .environment import Environment
+from .executor import Executor
+from .outcomes import Fail, Reject
+from .publishing import Result, RunIsOver
+from .runner import AfterFailure, DryRun, Pause, Runner
+from .steps.call import call_out
+
+
+class Workflow(Protocol):
+    @property
+    def handles_failure(self) -> bool: ...
+
+    def workflow(self, context: WorkflowContext) -> object: ...
+
+    def on_failure(self, context: WorkflowContext, failure: Failure) -> object: ...
+
+    def parse_payload(self, data: Any) -> Any: ...
+
+    def run_defaults(self) -> StepSettings: ...
+
+
+def handle(workflow: Workflow, request: Request, environment: Environment) -> DeliveryReport:
+    """Answer a verified request. Errors, the user's and the broker's, become the answer."""
+    report = DeliveryReport(request, clock.now())
+    try:
+        report.answer = _HANDLERS[request.kind](workflow, report, environment)
+    except RunIsOver:
+        report.answer = answers.handled(request.run.run_id, "run-is-over")
+    except (Exception, SystemExit) as error:
+        step = report.step.name if report.step else None
+        report.answer = Fail(error, step).conclude(environment.broker, report)
+    report.ended_at = clock.now()
+    return report
+
+
+def _delivery(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
+    request = report.request
+    if (version := request.headers[h.SDK_VERSION]) != h.PROTOCOL_VERSION:
+        raise ProtocolError(
+            f"The request has protocol version {version!r:.20}, but this app speaks {h.PROTOCOL_VERSION!r}."
+        )
+    history = _history(request, environment)
+    history.check()
+    if history.is_repeat:
+        return answers.handled(request.run.run_id, "duplicate")
+    executor = Executor(report, history, environment)
+    try:
+        outcome = executor.run(lambda: _call(workflow, request, history.first.data, executor))
+    except BaseException:
+        # An interrupt ends the process, but must not lose the work of a step that has finished.
+        if executor.held:
+            executor.held.conclude(environment.broker, report)
+        raise
+    return outcome.conclude(environment.broker, report)
+
+
+def _call_result(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
+    request = report.request
+    request.body = request.body or _history(request, environment).own.data
+    callback = Callback.parse(request.body)
+    if callback.will_be_retried:
+        return answers.handled(request.run.run_id, "call-will-be-retried")
+    get = request.headers.get
+    number, name = h.read_count(get(h.STEP_ID)), h.unquote_name(get(h.STEP_NAME, ""))
+    if not (number and name and request.run.run_id):
+        raise ProtocolError("The call result does not say which run and step it belongs to.")
+    fields = step_fields(number, name, get(h.STEP_TYPE, CALL), h.read_count(get(h.STEP_CONCURRENT)) or 1)
+    body = values.dumps({**fields, "out": call_out(callback)}).encode()
+    values.check_size(len(body), f"The response to step {name!r}", conf.MAX_MESSAGE_SIZE)
+    Result(body, {}).publish(environment.broker, request.run)
+    return answers.handled(request.run.run_id, "call-result-published")
+
+
+def _trigger(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
+    request = report.request
+    payload = _history(request, environment).first.data
+    request.history = None  # the run's real history begins with the start published here
+    # The trigger's settings come back as the effective configuration. Retries may be the count so far.
+    settings = read_settings({k: v for k, v in request.headers.items() if k != h.RETRIES})
+    return _start(workflow, report, environment, payload, settings, {h.TRIGGER_BY_SDK: "true"})
+
+
+def _plain_start(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
+    request = report.request
+    request.headers[h.RUN_ID] = new_run_id()
+    return _start(workflow, report, environment, request.body, StepSettings(), {})
+
+
+def _start(
+    workflow: Workflow,
+    report: DeliveryReport,
+    environment: Environment,
+    payload: bytes,
+    settings: StepSettings,
+    extra: h.Headers,
+) -> Answer:
+    request = report.request
+    values.check_size(len(payload), "The payload", conf.MAX_MESSAGE_SIZE)
+    if not _dry_run(workflow, request, payload):
+        return Reject().conclude(environment.broker, report)
+    headers = h.users_own(request.headers)
+    content_type = {h.CONTENT_TYPE: headers.pop(h.CONTENT_TYPE, "") or h.JSON}
+    start = Start(request.url, settings.over(workflow.run_defaults()), headers, request.labels)
+    environment.broker.publish([start.message(request.run.run_id, payload, {**content_type, **extra})])
+    return answers.handled(request.run.run_id, "started")
+
+
+def _failure_callback(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
+    request = report.request
+    callback = Callback.parse(request.body)
+    request.headers.setdefault(h.RUN_ID, callback.run_id)
+    if not request.retried:
+        report.ending = RunEnded(request.run, clock.now(), RunState.FAILED, error=str(callback.answer.error))
+    if not workflow.handles_failure:
+        return answers.answer(200, {"result": None}, {h.NO_FAILURE_HANDLER: "true"})
+    payload = values.decode(callback.source_body)
+    # What raises here is likely what failed the run, and that is when on_failure is needed.
+    with suppress(Exception, SystemExit):
+        payload = workflow.parse_payload(payload)
+        if not _dry_run(workflow, request, callback.source_body):
+            return Reject().conclude(environment.broker, report)
+    result = workflow.on_failure(WorkflowContext(request, payload, AfterFailure()), callback.failure)
+    values.encode(result, "The result of on_failure", conf.MAX_MESSAGE_SIZE)
+    return answers.answer(200, {"result": result})
+
+
+def _dry_run(workflow: Workflow, request: Request, payload: bytes) -> bool:
+    """Whether the workflow reaches a step."""
+    runner = DryRun()
+    try:
+        _call(workflow, request, payload, runner)
+    except (Pause, Exception):
+        if not runner.reached_step:
+            raise
+    return runner.reached_step
+
+
+def _call(workflow: Workflow, request: Request, payload: bytes, runner: Runner) -> object:
+    return workflow.workflow(WorkflowContext(request, workflow.parse_payload(values.decode(payload)), runner))
+
+
+def _history(request: Request, environment: Environment) -> History:
+    if not request.run.run_id:
+        raise ProtocolError("The request has no Upstash-Workflow-RunId header.")
+    if request.history is None:
+        request.history = History.parse(request.body) if request.body else _fetch(request, environment)
+    return request.history
+
+
+def _fetch(request: Request, environment: Environment) -> History:
+    """A large history is not sent along. By now it may have grown past the delivered message."""
+    entries = environment.broker.history(request.run.run_id)
+    if entries is None:
+        raise RunIsOver
+    if sum(entry.size for entry in entries) > conf.MAX_HISTORY_SIZE:
+        raise values.history_too_large(conf.MAX_HISTORY_SIZE)
+    for length, entry in enumerate(entries, 1):
+        if entry.message_id == request.message_id or len(entries) == 1:
+            return History(entries[:length])
+    raise ProtocolError(f"The run's history does not hold the delivered message {request.message_id!r}.")
+
+
+_HANDLERS: dict[Kind, Callable[[Workflow, DeliveryReport, Environment], Answer]] = {
+    Kind.DELIVERY: _delivery,
+    Kind.CALL_RESULT: _call_result,
+    Kind.TRIGGER: _trigger,
+    Kind.PLAIN_START: _plain_start,
+    Kind.FAILURE_CALLBACK: _failure_callback,
+}

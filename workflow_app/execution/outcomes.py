@@ -1,0 +1,136 @@
+"""The ways in which a pass can end. Each tells the broker its part, and gives the answer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from .. import clock
+from ..brokers.base import Publisher
+from ..conf import conf
+from ..protocol import answers, values
+from ..protocol.answers import Answer
+from ..protocol.messages import step_fields
+from ..protocol.settings import StepSettings
+from ..reports import DeliveryReport, RunEnded, RunState, StepReport, StepState
+from .publishing import Result, request_settings, unless_over
+from .steps.base import Attempt, RemoteStep, Step
+
+
+class Outcome(ABC):
+    @abstractmethod
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer: ...
+
+
+def _handled(report: DeliveryReport, condition: str) -> Answer:
+    return answers.handled(report.request.run.run_id, condition)
+
+
+class Idle(Outcome):
+    """Another delivery will move the run on."""
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        return _handled(report, "nothing-to-do")
+
+
+@dataclass(slots=True)
+class Publish(Outcome):
+    step: StepReport
+    result: Result
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        self.result.publish(broker, report.request.run)
+        self.step.state = StepState.SLEEPING if self.result.timing else StepState.SUCCEEDED
+        return _handled(report, "step-published")
+
+
+@dataclass(slots=True)
+class HandOver(Outcome):
+    step: RemoteStep[Any]
+    attempt: Attempt
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        with unless_over(broker, self.attempt.run):
+            self.step.send(self.attempt)
+        self.attempt.report.state = StepState.WAITING
+        return _handled(report, "step-sent")
+
+
+@dataclass(slots=True)
+class Plan(Outcome):
+    members: list[tuple[Step[Any], StepReport]]
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        run, messages = report.request.run, []
+        for step, member in self.members:
+            fields = {**step_fields(0, step.name, step.kind, member.group_size), "targetStep": member.number}
+            body = values.dumps({**fields, **step.details()}).encode()
+            messages.append(run.message(body, step.timing(), step.settings))
+            member.due = step.wakes_at(clock.now())
+            member.state = StepState.QUEUED if member.due is None else StepState.SLEEPING
+        with unless_over(broker, run):
+            broker.publish(messages)
+        report.planned = [member for _, member in self.members]
+        return _handled(report, "group-planned")
+
+
+@dataclass(slots=True)
+class Ask(Outcome):
+    step: StepReport
+    settings: StepSettings
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        if verdict := request_settings(broker, report.request.run, self.step.number, self.settings):
+            report.stall = verdict
+            report.warnings.append(
+                f"The step-config request for step {self.step.name!r} was {verdict}, as the broker has an "
+                "earlier copy. The run goes on when that one is delivered."
+            )
+        return _handled(report, "settings-requested")
+
+
+@dataclass(slots=True)
+class Finish(Outcome):
+    result: object
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        run = report.request.run
+        text = values.encode(self.result, "The workflow's result", conf.MAX_MESSAGE_SIZE)
+        if broker.finish(run.run_id, b"" if self.result is None else text.encode()):
+            report.ending = RunEnded(run, clock.now(), RunState.SUCCEEDED, text)
+        return _handled(report, "finished")
+
+
+class Cancel(Outcome):
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        run = report.request.run
+        if broker.finish(run.run_id, cancel=True):
+            report.ending = RunEnded(run, clock.now(), RunState.CANCELED)
+        return _handled(report, "canceled")
+
+
+class Reject(Outcome):
+    """The workflow returned before its first step, which is how it turns a request down."""
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        message = (
+            "The workflow returned before its first step, which rejects the request. "
+            "To accept it, declare a step, such as context.run()."
+        )
+        return answers.refused(400, "Rejected", message)
+
+
+@dataclass(slots=True)
+class Fail(Outcome):
+    error: BaseException
+    step: str | None = None
+    final: bool = False
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        report.exception = self.error
+        answer = answers.failed(self.error, self.step, final=self.final)
+        if report.step:
+            request = report.request
+            is_last = request.retried == request.configuration.retries
+            report.step.state = StepState.FAILED if answer.is_final or is_last else StepState.RETRYING
+            report.step.out = None
+        return answer

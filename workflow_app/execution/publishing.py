@@ -1,0 +1,65 @@
+"""Sends a delivery's outcome, and finds out what a refusal means."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..brokers.base import Publisher
+from ..exceptions import BrokerError
+from ..protocol.headers import Headers
+from ..protocol.history import requested_step
+from ..protocol.messages import RunAddress
+from ..protocol.settings import NO_SETTINGS, StepSettings
+
+
+class RunIsOver(Exception):
+    """The broker takes no more messages for this run: it was canceled, or has failed."""
+
+
+@contextmanager
+def unless_over(broker: Publisher, run: RunAddress) -> Iterator[None]:
+    """A 400 usually means that the run has ended. If it has not, silence would leave it stuck."""
+    try:
+        yield
+    except BrokerError as error:
+        if error.status == 400 and broker.history(run.run_id) is None:
+            raise RunIsOver from error
+        raise
+
+
+@dataclass(slots=True)
+class Result:
+    """A step's result, serialized and not yet published."""
+
+    body: bytes
+    timing: Headers
+    next_settings: StepSettings = NO_SETTINGS
+
+    def publish(self, broker: Publisher, run: RunAddress) -> None:
+        try:
+            self._publish(broker, run, self.next_settings)
+        except BrokerError as error:
+            if not (error.is_refusal and self.next_settings):
+                raise
+            # The next step will ask for its settings itself, and the refusal will fall on it.
+            self._publish(broker, run, NO_SETTINGS)
+
+    def _publish(self, broker: Publisher, run: RunAddress, settings: StepSettings) -> None:
+        with unless_over(broker, run):
+            broker.publish([run.message(self.body, self.timing, settings)])
+
+
+def request_settings(broker: Publisher, run: RunAddress, number: int, settings: StepSettings) -> str:
+    """Publish a step-config request. If an earlier copy stands in for it, return what the broker did."""
+    try:
+        [published] = broker.publish([run.step_config_request(number, settings)])
+    except BrokerError as error:
+        if error.status != 400:
+            raise
+        entries = broker.history(run.run_id)
+        if entries is None:
+            raise RunIsOver from error
+        if not any(requested_step(entry) == number for entry in entries):
+            raise
+        return "refused"
+    return "deduplicated" if published.deduplicated else ""

@@ -1,0 +1,53 @@
+"""What a context asks of whatever runs the workflow, and the runners that execute nothing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ..exceptions import UsageError
+from ..protocol.history import StepRecord
+from .steps.base import Step
+
+
+class Pause(BaseException):
+    """Unwinds the workflow when its delivery has done its part. ``except Exception`` lets it pass."""
+
+
+class Runner(ABC):
+    @abstractmethod
+    def steps(self, steps: Sequence[Step[Any]]) -> list[Any]:
+        """The results of one step or of a group, if the workflow may go on with them."""
+
+    @abstractmethod
+    def cancel(self) -> NoReturn: ...
+
+    def recorded(self, name: str, kind: str) -> StepRecord | None:
+        """A shortcut past ``steps`` for a step that has its result."""
+        return None
+
+    def passed_before(self, marker: str) -> bool:
+        return False
+
+    def idempotency_key(self) -> str:
+        raise UsageError("context.idempotency_key belongs to a step: read it inside the step's function.")
+
+
+class DryRun(Runner):
+    """Stops the workflow at its first step. One that returns sooner rejects the request."""
+
+    reached_step = False
+
+    def steps(self, steps: Sequence[Step[Any]]) -> NoReturn:
+        self.cancel()
+
+    def cancel(self) -> NoReturn:
+        self.reached_step = True
+        raise Pause
+
+
+class AfterFailure(Runner):
+    def steps(self, steps: Sequence[Step[Any]]) -> NoReturn:
+        self.cancel()
+
+    def cancel(self) -> NoReturn:
+        raise UsageError("on_failure cannot use steps, since its run is over. Trigger another workflow.")

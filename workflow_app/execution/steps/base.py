@@ -1,0 +1,78 @@
+"""What every step kind has, and the two ways in which a step gets its result."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from ...protocol.headers import Headers
+from ...protocol.history import StepRecord
+from ...protocol.messages import RunAddress, step_fields
+from ...protocol.names import check_step_name
+from ...protocol.settings import NO_SETTINGS, StepSettings
+from ...reports import StepReport
+from ..environment import Environment
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One try at a step. The step adds what it waits for to ``report``."""
+
+    run: RunAddress
+    report: StepReport
+    environment: Environment
+    idempotency_key: Callable[[], str]
+    # Raises again whatever ended the delivery inside the step, in case its function swallowed that
+    raise_if_stopped: Callable[[], None]
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        step = self.report
+        return step_fields(step.number, step.name, step.kind, step.group_size)
+
+
+class Step(ABC, Generic[T_co]):
+    kind: str
+    settings: StepSettings = NO_SETTINGS
+
+    def __init__(self, name: str) -> None:
+        self.name = check_step_name(name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def details(self) -> dict[str, Any]:
+        """What its plan step, and a result made here, say beyond its name and kind."""
+        return {}
+
+    def timing(self) -> Headers:
+        """The headers that delay its message."""
+        return {}
+
+    def wakes_at(self, now: float) -> float | None:
+        """When a delayed message is due."""
+        return None
+
+    @abstractmethod
+    def read(self, record: StepRecord) -> T_co:
+        """What the workflow gets for the recorded result."""
+
+
+class LocalStep(Step[T_co]):
+    """A step whose result is made in this delivery."""
+
+    # Whether the workflow goes on with the result, so that the next step's settings can ride on it
+    holds_result = True
+
+    @abstractmethod
+    def perform(self, attempt: Attempt) -> str | None:
+        """Do the work, and return the result's ``out``."""
+
+
+class RemoteStep(Step[T_co]):
+    """A step that is handed to the broker, which adds its result to the history later."""
+
+    @abstractmethod
+    def send(self, attempt: Attempt) -> None: ...

@@ -1,0 +1,116 @@
+"""The step in which the broker sends an HTTP request, so that no worker of ours waits for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from django.utils.datastructures import CaseInsensitiveMapping
+from django.utils.encoding import iri_to_uri
+
+from ... import clock
+from ...conf import conf
+from ...protocol import headers as h
+from ...protocol import values
+from ...protocol.callbacks import Callback, listed_headers
+from ...protocol.durations import Duration, format_duration, to_seconds
+from ...protocol.history import CALL, FROM_CALLBACK, TO_CALLBACK, StepRecord
+from ...protocol.messages import Message
+from ...protocol.names import check_url
+from ...protocol.publications import check_method
+from ...protocol.settings import FlowControl, StepSettings, settings_headers
+from ...targets import bare_url
+from .base import Attempt, RemoteStep
+
+
+@dataclass(frozen=True)
+class CallResult:
+    """``body`` is parsed JSON, else text, else bytes. ``header`` gives each name its list of values."""
+
+    status: int
+    header: Mapping[str, list[str]]
+    body: Any
+
+
+class Call(RemoteStep[CallResult]):
+    kind = CALL
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        url: str,
+        method: str = "GET",
+        body: Any = None,
+        headers: Mapping[str, str] | None = None,
+        retries: int = 0,
+        retry_delay: str | None = None,
+        timeout: Duration | None = None,
+        flow_control: FlowControl | None = None,
+    ) -> None:
+        super().__init__(name)
+        self.url = iri_to_uri(check_url(url))
+        self.method = check_method(method)
+        self.body = body
+        self.headers = h.check_headers(headers)
+        self.timeout = None if timeout is None else to_seconds(timeout)
+        # These configure the request to the third party, not a delivery, so they are no step settings.
+        self.request_settings = StepSettings(flow_control, retries or 0, retry_delay)
+
+    def send(self, attempt: Attempt) -> None:
+        report, limits = attempt.report, self.request_settings
+        report.subject = f"{self.method} {bare_url(self.url)}"
+        report.flow_key = limits.flow_control.key if limits.flow_control else ""
+        report.due = clock.now() + (self.timeout or conf.DELIVERY_TIMEOUT) * (1 + (limits.retries or 0))
+        attempt.environment.broker.publish([Message(self.url, self._headers(attempt), self._body())])
+
+    def _headers(self, attempt: Attempt) -> h.Headers:
+        run, step = attempt.run, attempt.report
+        content_type = self.headers.get(h.CONTENT_TYPE, h.JSON)
+        which_step = {
+            h.IS_CALL_RESULT: "true",
+            h.STEP_ID: str(step.number),
+            h.STEP_NAME: h.quote_name(self.name),
+            h.STEP_TYPE: self.kind,
+            h.STEP_CONCURRENT: str(step.group_size),
+            h.STEP_CONTENT_TYPE: content_type,
+        }
+        callback = {
+            **run.routing(),
+            h.CALL_TYPE: FROM_CALLBACK,
+            **h.forwarding({**which_step, **run.depth()}),
+        }
+        return {
+            **run.routing(h.CALL_FEATURES),
+            **h.forwarding(self.headers),
+            **h.nested(h.CALLBACK, callback),
+            **settings_headers(self.request_settings),
+            **({h.TIMEOUT: format_duration(self.timeout)} if self.timeout else {}),
+            h.CALLBACK: run.url,
+            h.CALL_TYPE: TO_CALLBACK,
+            h.CONTENT_TYPE: content_type,
+            h.METHOD: self.method,
+            h.SDK_VERSION: h.PROTOCOL_VERSION,
+        }
+
+    def _body(self) -> bytes:
+        what, limit = f"The body of step {self.name!r}", conf.MAX_MESSAGE_SIZE
+        if self.body is None:
+            return b""
+        if not isinstance(self.body, str | bytes):
+            return values.encode(self.body, what, limit).encode()
+        data = self.body if isinstance(self.body, bytes) else self.body.encode()
+        values.check_size(len(data), what, limit)
+        return data
+
+    def read(self, record: StepRecord) -> CallResult:
+        fields = values.decode(record.out)
+        data = (fields.get("body") or "").encode("latin-1")
+        header = CaseInsensitiveMapping(listed_headers(fields.get("header")))
+        return CallResult(fields["status"], header, values.decode(data) if data else "")
+
+
+def call_out(callback: Callback) -> str:
+    """The third party's answer as the step's ``out``, its body with one character for each byte."""
+    return values.dumps(
+        {"status": callback.status, "body": callback.body.decode("latin-1"), "header": callback.header}
+    )

@@ -1,0 +1,66 @@
+"""The steps that wait for an event, and that send one."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ... import clock
+from ...brokers.results import Waiter, read_woken
+from ...conf import conf
+from ...protocol import values
+from ...protocol.durations import Duration, format_duration, to_seconds
+from ...protocol.history import NOTIFY, WAIT, StepRecord, from_base64
+from ...protocol.names import check_event_id, full_run_id
+from .base import Attempt, LocalStep, RemoteStep
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class EventResult:
+    event_data: Any
+    timeout: bool
+
+
+class WaitStep(RemoteStep[T]):
+    def __init__(self, name: str, event_id: str, *, timeout: Duration = "7d") -> None:
+        super().__init__(name)
+        self.event_id = check_event_id(event_id)
+        self.timeout = to_seconds(timeout)
+
+    def details(self) -> dict[str, Any]:
+        return {"waitEventId": self.event_id, "timeout": format_duration(self.timeout)}
+
+    def send(self, attempt: Attempt) -> None:
+        attempt.report.subject = self.event_id
+        attempt.report.due = clock.now() + self.timeout
+        attempt.environment.broker.wait(self.event_id, attempt.run.wait(attempt.fields, self.timeout))
+
+
+class WaitForEvent(WaitStep[EventResult]):
+    kind = WAIT
+
+    def read(self, record: StepRecord) -> EventResult:
+        return EventResult(values.decode(from_base64(record.out or "")), record.timed_out)
+
+
+class Notify(LocalStep[list[Waiter]]):
+    kind = NOTIFY
+
+    def __init__(
+        self, name: str, event_id: str, event_data: Any = None, *, run_id: str | None = None
+    ) -> None:
+        super().__init__(name)
+        self.event_id = check_event_id(event_id)
+        self.event_data = event_data
+        self.run_id = None if run_id is None else full_run_id(run_id)
+
+    def perform(self, attempt: Attempt) -> str:
+        attempt.report.subject = self.event_id
+        data = values.encode(self.event_data, f"The event data of step {self.name!r}", conf.MAX_MESSAGE_SIZE)
+        replies = attempt.environment.broker.notify(self.event_id, data.encode(), self.run_id)
+        return values.dumps(
+            {"eventId": self.event_id, "eventData": self.event_data, "notifyResponse": replies}
+        )
+
+    def read(self, record: StepRecord) -> list[Waiter]:
+        return read_woken(values.decode(record.out).get("notifyResponse") or [])

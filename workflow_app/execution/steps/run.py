@@ -1,0 +1,94 @@
+"""The step that calls a function."""
+
+import inspect
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from ...conf import conf
+from ...exceptions import RetryAfterError, UsageError
+from ...protocol import results, values
+from ...protocol.history import RUN, StepRecord
+from ...protocol.settings import NO_SETTINGS, FlowControl, StepSettings
+from .base import Attempt, LocalStep
+
+T = TypeVar("T")
+
+Catch = type[Exception] | tuple[type[Exception], ...]
+
+
+class Run(LocalStep[T]):
+    kind = RUN
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[], T],
+        settings: StepSettings | None = None,
+        *,
+        atomic: bool = False,
+        catch: Catch = (),
+        flow_control: FlowControl | None = None,
+        retries: int | None = None,
+        retry_delay: str | None = None,
+    ) -> None:
+        super().__init__(name)
+        if not callable(function):
+            raise UsageError(
+                f"Step {name!r} needs a function, but got {type(function).__name__}. "
+                "Pass `lambda: work()`, not `work()`."
+            )
+        if not isinstance(settings, StepSettings | None):
+            raise UsageError(f"The settings of step {name!r} must be StepSettings, not {settings!r:.80}.")
+        self.function = function
+        self.atomic = atomic
+        self.catch = _exception_types(name, catch)
+        self.settings = settings or NO_SETTINGS
+        if (flow_control, retries, retry_delay) != (None, None, None):
+            self.settings = StepSettings(flow_control, retries, retry_delay).over(self.settings)
+
+    def perform(self, attempt: Attempt) -> str | None:
+        if self.atomic:
+            out = self._commit_once(attempt)
+        else:
+            try:
+                out = self._call(attempt)
+            except self.catch as error:
+                out = self._caught(error)
+        return None if out == "null" else out
+
+    def _commit_once(self, attempt: Attempt) -> str:
+        once, key, run_id = attempt.environment.once, attempt.idempotency_key(), attempt.run.run_id
+        try:
+            return once(key, run_id, lambda: self._call(attempt))
+        except self.catch as error:
+            failure = self._caught(error)
+        # The failure gets a receipt too, or a later attempt could commit what the history says failed.
+        return once(key, run_id, lambda: failure)
+
+    def _call(self, attempt: Attempt) -> str:
+        value = self.function()
+        attempt.raise_if_stopped()
+        if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
+            if inspect.iscoroutine(value):
+                value.close()
+            raise UsageError(
+                f"Step {self.name!r} returned a {type(value).__name__}, so its code never ran. "
+                "A step must be a plain function: not `async def`, and without `yield`."
+            )
+        what = f"The result of step {self.name!r}"
+        return results.write_value(values.encode(value, what, conf.MAX_MESSAGE_SIZE))
+
+    def _caught(self, error: Exception) -> str:
+        if isinstance(error, UsageError | RetryAfterError):  # these speak to the broker, not the workflow
+            raise error
+        return results.write_failure(error)
+
+    def read(self, record: StepRecord) -> T:
+        return cast(T, results.read_outcome(self.name, record.out))
+
+
+def _exception_types(name: str, catch: object) -> tuple[type[Exception], ...]:
+    types = tuple(catch) if isinstance(catch, tuple | list) else (catch,)
+    if not all(isinstance(each, type) and issubclass(each, Exception) for each in types):
+        raise UsageError(f"catch= of step {name!r} takes subclasses of Exception, not {catch!r:.80}.")
+    return cast(tuple[type[Exception], ...], types)

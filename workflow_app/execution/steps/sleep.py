@@ -1,0 +1,51 @@
+"""The steps that let time pass: messages that the broker delivers late."""
+
+from typing import Any
+
+from ...protocol.durations import Duration, Moment, plain_number, to_seconds, to_timestamp
+from ...protocol.headers import Headers
+from ...protocol.history import SLEEP_FOR, SLEEP_UNTIL, StepRecord
+from ...protocol.messages import timing_headers
+from .base import Attempt, LocalStep
+
+
+class _Delay(LocalStep[None]):
+    def perform(self, attempt: Attempt) -> None:
+        return None
+
+    def read(self, record: StepRecord) -> None:
+        return None
+
+
+class Sleep(_Delay):
+    kind = SLEEP_FOR
+
+    def __init__(self, name: str, duration: Duration) -> None:
+        super().__init__(name)
+        self.seconds = to_seconds(duration)
+
+    def details(self) -> dict[str, Any]:
+        return {"sleepFor": plain_number(self.seconds)}
+
+    def timing(self) -> Headers:
+        return timing_headers(delay=self.seconds)
+
+    def wakes_at(self, now: float) -> float:
+        return now + self.seconds
+
+
+class SleepUntil(_Delay):
+    kind = SLEEP_UNTIL
+
+    def __init__(self, name: str, when: Moment) -> None:
+        super().__init__(name)
+        self.timestamp = to_timestamp(when)
+
+    def details(self) -> dict[str, Any]:
+        return {"sleepUntil": plain_number(self.timestamp)}
+
+    def timing(self) -> Headers:
+        return timing_headers(not_before=self.timestamp)
+
+    def wakes_at(self, now: float) -> float:
+        return max(now, self.timestamp)

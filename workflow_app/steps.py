@@ -1,0 +1,28 @@
+"""Steps as values, for ``context.parallel``, and the types of their results."""
+
+from .execution.steps.base import Step
+from .execution.steps.call import Call, CallResult
+from .execution.steps.events import EventResult, Notify, WaitForEvent
+from .execution.steps.invoke import Invoke, InvokeResult
+from .execution.steps.run import Run
+from .execution.steps.sleep import Sleep, SleepUntil
+from .execution.steps.webhooks import CreateWebhook, WaitForWebhook, Webhook, WebhookRequest, WebhookResult
+
+__all__ = [
+    "Call",
+    "CallResult",
+    "CreateWebhook",
+    "EventResult",
+    "Invoke",
+    "InvokeResult",
+    "Notify",
+    "Run",
+    "Sleep",
+    "SleepUntil",
+    "Step",
+    "WaitForEvent",
+    "WaitForWebhook",
+    "Webhook",
+    "WebhookRequest",
+    "WebhookResult",
+]
