@@ -1,0 +1,131 @@
+"""Picks the messages that start next, and leases them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..conf import conf
+from ..models import EngineKey, EngineMessage, EngineRun
+from ..models.sql import SQL, Least
+from ..protocol.history import History
+from . import flow
+from .histories import HistoryCache
+from .ids import new_id
+from .ledger import Ledger
+
+State = EngineMessage.State
+
+# How many more deliveries each lane can take
+Capacity = Mapping[str, int]
+# The ids of the runs that a worker serves, with their children. ``None`` is all.
+Scope = Collection[str] | None
+
+_OLDEST_FIRST = ("due", "id")
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A leased message, with all that its delivery needs."""
+
+    message: EngineMessage
+    run: EngineRun
+    history: History
+    claimed_at: float
+
+
+class Survey(NamedTuple):
+    """When each lane's next message is due, and when the next backlog can move."""
+
+    lanes: dict[str, float]
+    backlog: float | None
+
+    @property
+    def earliest(self) -> float | None:
+        return min([*self.lanes.values(), *([] if self.backlog is None else [self.backlog])], default=None)
+
+
+def survey(sql: SQL, capacity: Capacity, scope: Scope) -> Survey:
+    lanes = [lane for lane, free in capacity.items() if free > 0]
+    if not lanes:
+        return Survey({}, None)
+    queries: list[Least] = [
+        (EngineMessage, "due", _in(scope, state=State.READY, lane=lane)) for lane in lanes
+    ]
+    *dues, backlog = sql.least([*queries, (EngineKey, "wake_at", {"wake_at__isnull": False})])
+    return Survey({lane: due for lane, due in zip(lanes, dues, strict=True) if due is not None}, backlog)
+
+
+def lease_due(
+    ledger: Ledger, capacity: Capacity, scope: Scope, freed_keys: Collection[str], worker_id: str
+) -> list[EngineMessage]:
+    """Lease the oldest messages that are due and that flow control admits."""
+    arrivals, woken_keys = _arrivals(ledger, capacity, scope)
+    keys = {*freed_keys, *woken_keys, *(message.flow_key for message in arrivals if message.flow_key)}
+    gates = flow.open_gates(ledger, keys)
+    for message in arrivals:
+        if message.flow_key in gates:
+            gates[message.flow_key].configure(message)
+
+    free, leased, full = dict(capacity), [], {}
+    candidates = arrivals + [
+        held for gate in gates.values() for held in _backlog(ledger, gate, capacity, scope)
+    ]
+    for message in sorted(candidates, key=lambda message: (message.due, message.id)):
+        gate = gates.get(message.flow_key or "")
+        if gate and gate.room <= 0:
+            if message.state == State.READY:
+                full[gate.key.key] = gate
+        elif free[message.lane] > 0 and (gate or not message.flow_key):
+            if gate:
+                gate.admit()
+            free[message.lane] -= 1
+            leased.append(message)
+
+    expiry = ledger.now + conf.LEASE
+    for message in leased:
+        message.state, message.due, message.lease = State.LEASED, expiry, new_id(worker_id)
+    ledger.sql.update(leased, ("state", "due", "lease"))
+    for gate in full.values():
+        flow.hold_back(ledger, gate)
+    flow.close_gates(ledger, gates.values())
+    return leased
+
+
+def to_claims(ledger: Ledger, messages: list[EngineMessage], cache: HistoryCache) -> list[Claim]:
+    runs = dict(ledger.runs)
+    if missing := {message.run for message in messages} - runs.keys():
+        runs.update((run.id, run) for run in ledger.sql.select(EngineRun, id__in=missing))
+    histories = cache.read(ledger.sql, [(message.run, message.position) for message in messages])
+    return [
+        Claim(message, runs[message.run], history, ledger.now)
+        for message, history in zip(messages, histories, strict=True)
+    ]
+
+
+def _arrivals(ledger: Ledger, capacity: Capacity, scope: Scope) -> tuple[list[EngineMessage], list[str]]:
+    sql, now = ledger.sql, ledger.now
+    next_up = survey(sql, capacity, scope)
+    messages = []
+    for lane, due in next_up.lanes.items():
+        if due <= now:
+            ready = _in(scope, state=State.READY, lane=lane, due__lte=now)
+            messages += sql.select(
+                EngineMessage, order=_OLDEST_FIRST, limit=capacity[lane], lock="skip", **ready
+            )
+    if next_up.backlog is None or next_up.backlog > now:
+        return messages, []
+    woken = sql.select(EngineKey, wake_at__lte=now, order=("wake_at",), limit=sum(capacity.values()))
+    return messages, [key.key for key in woken]
+
+
+def _backlog(ledger: Ledger, gate: flow.Gate, capacity: Capacity, scope: Scope) -> list[EngineMessage]:
+    held = []
+    for lane, free in capacity.items() if gate.key.has_backlog else ():
+        if (limit := int(min(free, gate.room))) > 0:
+            lookups = _in(scope, flow_key=gate.key.key, state=State.HELD, lane=lane)
+            held += ledger.sql.select(EngineMessage, order=_OLDEST_FIRST, limit=limit, lock="skip", **lookups)
+    return held
+
+
+def _in(scope: Scope, **lookups: Any) -> dict[str, Any]:
+    return lookups if scope is None else {**lookups, "root__in": scope}

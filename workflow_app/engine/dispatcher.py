@@ -1,0 +1,120 @@
+"""All of a worker's database work: many outcomes settled and many messages claimed, in one transaction."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from django.db.models import Q
+
+from .. import clock
+from ..models import EngineMessage
+from ..models.sql import SQL
+from ..protocol import answers
+from ..reports import Report
+from . import claims
+from .claims import Capacity, Claim, Scope
+from .courier import Delivered
+from .histories import HistoryCache
+from .leases import Leases
+from .ledger import Busy, Ledger, open_ledger
+from .settlement import settle
+
+logger = logging.getLogger("workflow_app")
+
+State = EngineMessage.State
+
+_LOST = answers.refused(
+    500, "WorkerLost", "The worker stopped renewing its lease during this attempt: it was killed, or froze."
+)
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one transaction did."""
+
+    claims: list[Claim] = field(default_factory=list)
+    # Outcomes whose run another transaction holds, to be offered again
+    put_off: list[Delivered] = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+
+
+class Dispatcher:
+    """It has no thread and never sleeps, so it runs on a virtual clock as well as in a worker."""
+
+    def __init__(self, scope: Scope = None, *, announces: bool = False) -> None:
+        self.scope = scope
+        self.leases = Leases(announces=announces)
+        # Claimed, and not settled yet
+        self.claims: set[Claim] = set()
+        self._histories = HistoryCache()
+
+    def dispatch(
+        self, outcomes: Sequence[Delivered], capacity: Capacity, news: Sequence[Report] = ()
+    ) -> Batch:
+        """Nothing changes if it raises, so the same outcomes can be offered again."""
+        try:
+            with open_ledger(waits=False) as ledger:
+                ledger.reports += news
+                renews = ledger.now >= self.leases.next_renewal
+                batch = self._work(ledger, outcomes, capacity, renews)
+        except BaseException:
+            self._histories.clear()
+            raise
+        if renews:
+            self.leases.renewed(ledger.now)
+        self.claims -= {each.claim for each in outcomes} - {each.claim for each in batch.put_off}
+        self.claims.update(batch.claims)
+        return batch
+
+    def next_due(self, capacity: Capacity) -> float | None:
+        """When there will be something to claim, as far as is known now. It takes no lock."""
+        return claims.survey(SQL(), capacity, self.scope).earliest
+
+    def has_work(self) -> bool:
+        """Whether anything is due, in flight or held back by flow control."""
+        messages = EngineMessage.objects.all()
+        if self.scope is not None:
+            messages = messages.filter(root__in=self.scope)
+        # One statement, or a message could slip from one state to another between two.
+        due = Q(state=State.READY, due__lte=clock.now())
+        return messages.filter(due | Q(state__in=[State.LEASED, State.HELD])).exists()
+
+    def _work(self, ledger: Ledger, outcomes: Sequence[Delivered], capacity: Capacity, renews: bool) -> Batch:
+        lost = []
+        if renews:
+            self.leases.renew(ledger, self.claims)
+            expired = claims.to_claims(ledger, self.leases.expired(ledger), self._histories)
+            lost = [Delivered.from_outside(claim, _LOST, was_lost=True) for claim in expired]
+        offered = [*outcomes, *lost]
+        put_off = self._settle(ledger, offered)
+        ledger.flush()
+        self._histories.add(ledger.written_entries)
+        for run in ledger.runs.values():
+            if not run.is_live:
+                self._histories.forget(run.id)
+        freed_keys = {key for each in offered if (key := each.claim.message.flow_key)}
+        leased = claims.lease_due(ledger, capacity, self.scope, freed_keys, self.leases.worker_id)
+        own = [each for each in put_off if each not in lost]
+        return Batch(claims.to_claims(ledger, leased, self._histories), own, ledger.reports)
+
+    def _settle(self, ledger: Ledger, outcomes: list[Delivered]) -> list[Delivered]:
+        if not outcomes:
+            return []
+        ledger.lock({each.claim.run.id for each in outcomes})
+        # Read under the runs' locks, which whoever takes a lease over must hold too.
+        ids = [each.claim.message.id for each in outcomes]
+        messages = {message.lease: message for message in ledger.sql.select(EngineMessage, id__in=ids)}
+        put_off = []
+        for delivered in outcomes:
+            claim = delivered.claim
+            message, run = messages.pop(claim.message.lease, None), ledger.runs.get(claim.run.id)
+            if message is None:
+                logger.warning("Run %s: an outcome came after its lease was lost, and is dropped.", claim.run)
+            elif run is None:
+                put_off.append(delivered)
+            else:
+                try:
+                    settle(ledger, run, message, delivered)
+                except Busy:
+                    put_off.append(delivered)
+        return put_off

@@ -1,0 +1,79 @@
+"""What the app's models share: their database, and two ways to keep a value as text."""
+
+import json
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from django.db import models
+
+from ..conf import conf
+from ..protocol.settings import StepSettings, read_settings, settings_headers
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+    _TextField = models.TextField[Any, Any]
+else:
+    _TextField = models.TextField
+
+M = TypeVar("M", bound=models.Model)
+
+
+class AppManager(models.Manager[M]):
+    """Queries ``WORKFLOW["DATABASE"]``, whatever the routers say: a replica would be behind."""
+
+    def get_queryset(self) -> models.QuerySet[M]:
+        return super().get_queryset().using(self._db or conf.DATABASE)
+
+
+class AppModel(models.Model):
+    objects: ClassVar["AppManager[Self]"] = AppManager()
+
+    class Meta:
+        abstract = True
+        base_manager_name = "objects"
+
+
+class JSONText(_TextField):
+    """JSON in a text column. PostgreSQL's ``jsonb`` would refuse NUL and lone surrogates."""
+
+    # Tells django-stubs that it takes and gives more than text
+    _pyi_private_set_type: Any
+    _pyi_private_get_type: Any
+
+    _encode = json.JSONEncoder(separators=(",", ":")).encode
+
+    def get_prep_value(self, value: Any) -> str:
+        return JSONText._encode(value)
+
+    def from_db_value(self, value: str | None, *_: object) -> Any:
+        return None if value is None else json.loads(value)
+
+    def to_python(self, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    def value_to_string(self, obj: models.Model) -> str:
+        return self.get_prep_value(self.value_from_object(obj))
+
+
+class SettingsText(JSONText):
+    """``StepSettings``, stored as their headers."""
+
+    def get_prep_value(self, value: StepSettings) -> str:
+        return _write_settings(value)
+
+    def from_db_value(self, value: str | None, *_: object) -> StepSettings | None:
+        return None if value is None else _read_settings(value)
+
+    def to_python(self, value: Any) -> Any:
+        return _read_settings(value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=1024)
+def _write_settings(settings: StepSettings) -> str:
+    return json.dumps(settings_headers(settings), separators=(",", ":"))
+
+
+@lru_cache(maxsize=1024)
+def _read_settings(text: str) -> StepSettings:
+    return read_settings(json.loads(text))

@@ -1,0 +1,229 @@
+"""The embedded engine's own tables. They are private: query the records instead.
+
+Times are Unix seconds and bodies are base64, so neither time zones nor encodings can change them.
+Rows refer to each other by plain ids: the engine writes them in batches, and deletes them itself.
+"""
+
+from django.db import models
+
+from ..protocol.messages import RunAddress
+from .base import AppModel, JSONText, SettingsText
+
+ID_LENGTH = 40
+
+
+class EngineModel(AppModel):
+    class Meta(AppModel.Meta):
+        abstract = True
+        default_permissions = ()
+        required_db_features = ["supports_partial_indexes"]
+
+
+class EngineRun(EngineModel):
+    LIVE = "running"
+
+    # Ordered by time
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    run_id = models.CharField(max_length=255)
+    created_ms = models.BigIntegerField()
+    # A plain message is queued as a run of its own, which no list shows.
+    is_plain = models.BooleanField(default=False)
+    url = models.TextField()
+    # Set if the workflow is one of this project's, which is then found whatever BASE_URL becomes
+    path = models.TextField(default="")
+    # Repeated on every request of the run
+    headers = JSONText(default=dict)
+    settings = SettingsText()
+    # Each with a comma on both sides, for searching
+    labels = models.TextField(default="")
+    # Its URL and the headers that configure it, or nothing
+    failure_callback = JSONText(default=dict)
+    # Whether a history that is too large to send may be left for the endpoint to fetch
+    fetches_history = models.BooleanField(default=False)
+    # Started by /v2/trigger, and not yet started again by the endpoint's SDK
+    awaits_sdk = models.BooleanField(default=False)
+
+    # The run id of the ancestor that has no parent
+    root = models.CharField(max_length=255)
+    parent = models.CharField(max_length=ID_LENGTH, default="")
+    parent_step = JSONText(default=dict)
+
+    entry_count = models.IntegerField(default=0)
+    size = models.BigIntegerField(default=0)
+
+    state = models.CharField(max_length=16, default=LIVE)
+    ended_at = models.FloatField(null=True)
+    result = models.TextField(default="")
+    # The last answer of a failed run, and how its failure callback went
+    failure = JSONText(default=dict)
+    # Set while a failed run can be resumed
+    dlq_id = models.CharField(max_length=ID_LENGTH, null=True)
+    resumed_as = models.CharField(max_length=ID_LENGTH, default="")
+
+    class Meta(EngineModel.Meta):
+        constraints = [
+            models.UniqueConstraint(
+                fields=["run_id"], condition=models.Q(ended_at__isnull=True), name="workflow_one_live_run"
+            )
+        ]
+        indexes = [
+            models.Index(fields=["run_id", "created_ms"], name="workflow_run_identity"),
+            models.Index(
+                fields=["dlq_id"], condition=models.Q(dlq_id__isnull=False), name="workflow_run_dlq"
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.run_id
+
+    @property
+    def is_live(self) -> bool:
+        return self.state == self.LIVE
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it may still go on: it is live, or can be resumed."""
+        return self.is_live or self.dlq_id is not None
+
+    @property
+    def address(self) -> RunAddress:
+        return RunAddress(self.run_id, self.url, self.created_ms)
+
+
+class EngineEntry(EngineModel):
+    """One entry of a run's history. It never changes."""
+
+    pk = models.CompositePrimaryKey("run", "position")
+    run = models.CharField(max_length=ID_LENGTH)
+    position = models.IntegerField()
+    message_id = models.CharField(max_length=ID_LENGTH)
+    call_type = models.CharField(max_length=16)
+    body = models.TextField()
+    created_at = models.FloatField()
+
+    def __str__(self) -> str:
+        return self.message_id
+
+
+class EngineMessage(EngineModel):
+    """Work that is not done yet. A row is deleted when it is, so the queue stays small."""
+
+    class Kind:
+        DELIVERY = "delivery"
+        TRIGGER = "trigger"
+        PLAIN = "plain"
+        CALL = "call"
+        CALL_RESULT = "call_result"
+        FAILURE_CALLBACK = "failure_callback"
+        # A waiter: due at its deadline, unless an event takes it out of the queue first
+        WAIT = "wait"
+
+    class State:
+        READY = "ready"
+        HELD = "held"  # by flow control
+        LEASED = "leased"
+        PARKED = "parked"  # until its failed run is resumed
+
+    class Lane:
+        """Calls have threads of their own, so that a slow third party cannot hold up steps."""
+
+        STEPS = "steps"
+        CALLS = "calls"
+
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    run = models.CharField(max_length=ID_LENGTH)
+    root = models.CharField(max_length=255)
+    kind = models.CharField(max_length=16)
+    lane = models.CharField(max_length=8, default=Lane.STEPS)
+    # Of its entry in the history
+    position = models.IntegerField(default=0)
+    # The effective configuration, and whether the message brought its own
+    settings = SettingsText()
+    marker = models.BooleanField(default=False)
+    flow_key = models.CharField(max_length=255, null=True)
+    event_id = models.CharField(max_length=255, null=True)
+    # Whatever else its kind needs
+    details = JSONText(default=dict)
+    created_at = models.FloatField()
+
+    state = models.CharField(max_length=8, default=State.READY)
+    # When it may start or, while it is leased, when the lease runs out
+    due = models.FloatField()
+    lease = models.CharField(max_length=ID_LENGTH, default="")
+    retried = models.IntegerField(default=0)
+    errors = JSONText(default=list)
+
+    class Meta(EngineModel.Meta):
+        indexes = [
+            models.Index(fields=["state", "lane", "due", "id"], name="workflow_message_due"),
+            models.Index(fields=["run"], name="workflow_message_run"),
+            models.Index(
+                fields=["flow_key", "state", "lane", "due", "id"],
+                condition=models.Q(flow_key__isnull=False),
+                name="workflow_message_key",
+            ),
+            models.Index(
+                fields=["event_id"], condition=models.Q(event_id__isnull=False), name="workflow_message_event"
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class EngineKey(EngineModel):
+    """A flow-control key. Its row is the lock under which messages are admitted.
+
+    It has no count of slots, which could leak: leases are counted instead.
+    """
+
+    key = models.CharField(primary_key=True, max_length=255)
+    parallelism = models.IntegerField(default=0)
+    rate = models.IntegerField(default=0)
+    period = models.IntegerField(default=1)
+    # When the message that set the limits was published
+    configured_at = models.FloatField(default=0)
+    window_start = models.FloatField(default=0)
+    window_count = models.IntegerField(default=0)
+    has_backlog = models.BooleanField(default=False)
+    # When the backlog can move. Unset while it waits for a slot, whose release will move it.
+    wake_at = models.FloatField(null=True)
+
+    class Meta(EngineModel.Meta):
+        indexes = [
+            models.Index(
+                fields=["wake_at"], condition=models.Q(wake_at__isnull=False), name="workflow_key_wake"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.key
+
+
+class EngineEvent(EngineModel):
+    """An event for one run, kept until that run waits for it."""
+
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    # The run's row or, if it has not been triggered yet, its run id
+    owner = models.CharField(max_length=255)
+    event_id = models.CharField(max_length=255)
+    data = models.TextField()
+    created_at = models.FloatField()
+
+    class Meta(EngineModel.Meta):
+        indexes = [models.Index(fields=["owner", "event_id", "id"], name="workflow_event_owner")]
+
+    def __str__(self) -> str:
+        return self.event_id
+
+
+class EngineWorker(EngineModel):
+    """A worker's heartbeat."""
+
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    host = models.CharField(max_length=255)
+    pid = models.IntegerField()
+    alive_until = models.FloatField()
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.pid}"
