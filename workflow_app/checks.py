@@ -1,0 +1,156 @@
+"""System checks. Their ids are stable, and docs/reference.md lists them."""
+
+import inspect
+import ipaddress
+from collections.abc import Callable, Iterator
+from difflib import get_close_matches
+from functools import wraps
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.core.checks import CheckMessage, Error, Warning
+from django.core.exceptions import ImproperlyConfigured
+from django.db import router
+
+from . import targets
+from .conf import EMBEDDED, KEYS, QSTASH, conf
+from .database import connection
+from .views import WorkflowView
+
+Check = Callable[..., list[CheckMessage]]
+
+MIN_TOKEN_LENGTH = 32
+
+
+def check_settings(**_: Any) -> list[CheckMessage]:
+    given = getattr(settings, "WORKFLOW", {})
+    if not isinstance(given, dict):
+        return [Error(f"WORKFLOW must be a dict, not {type(given).__name__}.", id="workflow_app.E001")]
+    problems: list[CheckMessage] = []
+    for key in sorted(map(str, given.keys() - KEYS)):
+        close = get_close_matches(key.upper(), KEYS, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(KEYS)}."
+        problems.append(Error(f"WORKFLOW has the unknown key {key!r}.", hint, id="workflow_app.E002"))
+    for key in KEYS:
+        try:
+            getattr(conf, key)
+        except ImproperlyConfigured as error:
+            problems.append(Error(str(error), id="workflow_app.E003"))
+    return problems
+
+
+def _given_valid_settings(check: Callable[[], Iterator[CheckMessage]]) -> Check:
+    @wraps(check)
+    def guarded(**_: Any) -> list[CheckMessage]:
+        return [] if check_settings() else list(check())
+
+    del guarded.__wrapped__  # Django looks for **kwargs in the signature
+    return guarded
+
+
+@_given_valid_settings
+def check_qstash() -> Iterator[CheckMessage]:
+    if conf.broker != QSTASH:
+        return
+    needs = [
+        (conf.QSTASH_TOKEN, "a token", "QSTASH_TOKEN", "QSTASH_TOKEN", "E004"),
+        (conf.BASE_URL, "this project's public address", "BASE_URL", "UPSTASH_WORKFLOW_URL", "E005"),
+        (conf.signing_keys, "a signing key", "CURRENT_SIGNING_KEY", "QSTASH_CURRENT_SIGNING_KEY", "E006"),
+    ]
+    for value, what, key, variable, number in needs:
+        if not value:
+            hint = f"Set WORKFLOW[{key!r}], or the environment variable {variable}."
+            yield Error(f"QStash needs {what}.", hint, id=f"workflow_app.{number}")
+
+
+@_given_valid_settings
+def check_database() -> Iterator[CheckMessage]:
+    database = connection()
+    if (conf.broker == EMBEDDED or conf.API_TOKEN) and database.vendor not in ("sqlite", "postgresql"):
+        yield Error(
+            f"The embedded engine needs SQLite or PostgreSQL, but {database.alias!r} is {database.vendor}.",
+            "Use QStash, or name another database in WORKFLOW['DATABASE'].",
+            id="workflow_app.E007",
+        )
+    if not router.allow_migrate(database.alias, "workflow_app"):
+        yield Error(
+            f"A database router keeps the app's tables out of {database.alias!r}.",
+            "Let allow_migrate() accept workflow_app there, or change WORKFLOW['DATABASE'].",
+            id="workflow_app.E008",
+        )
+
+
+@_given_valid_settings
+def check_workflows() -> Iterator[CheckMessage]:
+    for endpoint in targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []:
+        method, name = endpoint.view_class.workflow, endpoint.dotted_path
+        if method is WorkflowView.workflow:
+            yield Error("It has no workflow.", "Define workflow(self, context).", name, "workflow_app.E009")
+        elif inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
+            hint = "Write it without `async` and `yield`."
+            yield Error("workflow() must be a plain method.", hint, name, "workflow_app.E010")
+        try:
+            endpoint.view_class(**endpoint.initkwargs).run_defaults()
+        except ValueError as error:
+            yield Error(f"Its run defaults are not valid: {error}", None, name, "workflow_app.E011")
+
+
+@_given_valid_settings
+def check_sqlite() -> Iterator[CheckMessage]:
+    database = connection()
+    if database.vendor != "sqlite" or conf.broker != EMBEDDED:
+        return
+    options = database.settings_dict["OPTIONS"]
+    if str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+        yield Warning(
+            "Beside a worker, your own transactions on SQLite can fail with 'database is locked'.",
+            f"Set DATABASES[{database.alias!r}]['OPTIONS'] to "
+            "{'transaction_mode': 'IMMEDIATE', 'init_command': 'PRAGMA journal_mode=WAL'}.",
+            id="workflow_app.W001",
+        )
+    elif "wal" not in options.get("init_command", "").lower():
+        yield Warning(
+            "Without WAL, a worker's writes to SQLite block every reader.",
+            f"Add 'init_command': 'PRAGMA journal_mode=WAL' to DATABASES[{database.alias!r}]['OPTIONS'].",
+            id="workflow_app.W002",
+        )
+
+
+@_given_valid_settings
+def check_production() -> Iterator[CheckMessage]:
+    if not conf.BROKER:
+        yield Warning(
+            f"The broker is {conf.broker!r} only by the presence or absence of QSTASH_TOKEN.",
+            "Set WORKFLOW['BROKER'], so that a stray or missing variable cannot send runs elsewhere.",
+            id="workflow_app.W003",
+        )
+    if (
+        conf.broker == QSTASH
+        and conf.BASE_URL
+        and _is_private(conf.BASE_URL)
+        and not _is_private(conf.QSTASH_URL)
+    ):
+        yield Warning(
+            f"QStash cannot reach {conf.BASE_URL}.",
+            "Set WORKFLOW['BASE_URL'] to this project's public address.",
+            id="workflow_app.W004",
+        )
+    if 0 < len(conf.API_TOKEN) < MIN_TOKEN_LENGTH:
+        yield Warning(
+            "WORKFLOW['API_TOKEN'] is short enough to guess.",
+            f"Use at least {MIN_TOKEN_LENGTH} random characters.",
+            id="workflow_app.W005",
+        )
+
+
+def _is_private(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return "." not in host or host.endswith((".localhost", ".local", ".internal"))
+
+
+CHECKS: list[Check] = [check_settings, check_qstash, check_database, check_workflows]
+DEPLOY_CHECKS: list[Check] = [check_sqlite, check_production]

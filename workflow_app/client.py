@@ -1,0 +1,266 @@
+"""Starts runs, sends them events, and looks after them: alike on both brokers."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from . import targets
+from .brokers import get_broker
+from .brokers.base import Filters, Json, Page
+from .brokers.results import RUN_STATES, FailedRun, FlowKey, RunLog, Waiter, read_woken
+from .conf import MEGABYTE, conf
+from .exceptions import BrokerError
+from .protocol import values
+from .protocol.durations import Duration, Moment, to_seconds, to_timestamp
+from .protocol.messages import Message, Start, check_run_headers, timing_headers
+from .protocol.names import check_event_id, check_labels, full_run_id, new_run_id
+from .protocol.settings import FlowControl, StepSettings, settings_headers
+from .targets import Target
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+BATCH_LENGTH = 100
+BATCH_BYTES = MEGABYTE
+
+
+class SettingOptions(TypedDict, total=False):
+    retries: int | None
+    retry_delay: str | None
+    flow_control: FlowControl | None
+
+
+class RunOptions(SettingOptions, total=False):
+    headers: Mapping[str, str] | None
+    label: str | Iterable[str] | None
+    delay: Duration | None
+    not_before: Moment | None
+
+
+class TriggerOptions(RunOptions, total=False):
+    run_id: str | None
+
+
+class Client:
+    """Inside a transaction, ``trigger`` and ``notify`` take effect only if it commits."""
+
+    def __init__(self) -> None:
+        self._broker = get_broker()
+
+    def trigger(
+        self,
+        target: Target,
+        payload: Any = None,
+        *,
+        run_id: str | None = None,
+        **options: "Unpack[RunOptions]",
+    ) -> str:
+        """Start a run, and return its id. While a run with ``run_id`` is live, no second one starts."""
+        return self.trigger_many(target, [payload], run_ids=None if run_id is None else [run_id], **options)[
+            0
+        ]
+
+    def trigger_many(
+        self,
+        target: Target,
+        payloads: Iterable[Any],
+        *,
+        run_ids: Sequence[str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        label: str | Iterable[str] | None = None,
+        delay: Duration | None = None,
+        not_before: Moment | None = None,
+        retries: int | None = None,
+        retry_delay: str | None = None,
+        flow_control: FlowControl | None = None,
+        progress: Callable[[int], object] | None = None,
+    ) -> list[str]:
+        """Start a run for each payload, and return their ids. One bad payload starts none.
+
+        ``progress`` is called with the size of each batch that the broker has taken.
+        """
+        url, defaults = targets.resolve(target)
+        settings = StepSettings(flow_control, retries, retry_delay).over(defaults)
+        start = Start(url, settings, check_run_headers(headers), check_labels(label))
+        timing = timing_headers(
+            None if delay is None else to_seconds(delay),
+            None if not_before is None else to_timestamp(not_before),
+        )
+        limit = conf.MAX_MESSAGE_SIZE
+        bodies = [values.encode(payload, "The payload", limit).encode() for payload in payloads]
+        ids = [new_run_id() for _ in bodies] if run_ids is None else [full_run_id(each) for each in run_ids]
+        if len(ids) != len(bodies):
+            raise ValueError(f"There are {len(bodies)} payloads, but {len(ids)} run ids.")
+        messages = (start.message(run_id, body, timing) for run_id, body in zip(ids, bodies, strict=True))
+        self._broker.with_transaction(partial(self._publish, ids, messages, progress))
+        return ids
+
+    def _publish(
+        self, ids: list[str], messages: Iterable[Message], progress: Callable[[int], object] | None
+    ) -> None:
+        done = 0
+        for batch in _batches(messages):
+            try:
+                self._broker.publish(batch)
+            except BrokerError as error:
+                rest = f" and the {len(ids) - done - 1} after it" if len(ids) - done > 1 else ""
+                raise BrokerError(
+                    f"Run {ids[done]}{rest} may not have started. {error}", error.status
+                ) from error
+            done += len(batch)
+            if progress:
+                progress(len(batch))
+
+    def notify(
+        self, event_id: str, event_data: Any = None, *, run_id: str | None = None
+    ) -> list[Waiter] | None:
+        """Send an event, and return who it woke, or ``None`` if it is put off until the commit.
+
+        With ``run_id`` it is kept until that run waits for it. Without, nobody who waits later gets it.
+        """
+        check_event_id(event_id)
+        full_id = None if run_id is None else full_run_id(run_id)
+        data = values.encode(event_data, "The event's data", conf.MAX_MESSAGE_SIZE).encode()
+
+        def send() -> list[Waiter]:
+            try:
+                return read_woken(self._broker.notify(event_id, data, full_id))
+            except BrokerError as error:
+                whom = f" to run {full_id}" if full_id else ""
+                raise BrokerError(f"Event {event_id!r} was not sent{whom}. {error}", error.status) from error
+
+        return self._broker.with_transaction(send)
+
+    def waiters(self, event_id: str) -> list[Waiter]:
+        """The runs that are waiting for an event."""
+        return [Waiter.read(item) for item in self._broker.waiters(check_event_id(event_id))]
+
+    def cancel(self, *run_ids: str, workflow: Target | None = None) -> int:
+        """Cancel these runs, or all live runs of ``workflow``, and return how many were live."""
+        if run_ids and workflow is not None:
+            raise ValueError("Give run ids or a workflow, not both.")
+        ids = list(dict.fromkeys(map(full_run_id, run_ids)))
+        total = sum(
+            self._broker.cancel({"workflowRunIds": ids[start : start + BATCH_LENGTH]})
+            for start in range(0, len(ids), BATCH_LENGTH)
+        )
+        if workflow is not None:
+            url = targets.resolve(workflow)[0]
+            filters = {"workflowUrl": [url], "workflowUrlExactMatch": ["true"], "count": [str(BATCH_LENGTH)]}
+            while count := self._broker.cancel(filters):
+                total += count
+        return total
+
+    def logs(
+        self,
+        run_id: str | Iterable[str] | None = None,
+        *,
+        workflow: Target | None = None,
+        state: str | None = None,
+        label: str | Iterable[str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        page_size: int | None = None,
+    ) -> Iterator[RunLog]:
+        """Runs with their steps, newest first, as the broker knows them."""
+        filters = _filters(run_id, workflow, label, since, until, page_size)
+        if state is not None:
+            filters["state"] = [name for name, known in RUN_STATES.items() if known == state]
+            if not filters["state"]:
+                raise ValueError(
+                    f"A broker knows the states {', '.join(RUN_STATES.values())}, not {state!r}."
+                )
+        return map(RunLog.read, _pages(self._broker.logs, filters))
+
+    def failed(
+        self,
+        run_id: str | Iterable[str] | None = None,
+        *,
+        workflow: Target | None = None,
+        label: str | Iterable[str] | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        page_size: int | None = None,
+    ) -> Iterator[FailedRun]:
+        """The failed runs that can be resumed or restarted."""
+        filters = _filters(run_id, workflow, label, since, until, page_size)
+        return map(FailedRun.read, _pages(self._broker.failed, filters))
+
+    def resume(self, run_id: str, **settings: "Unpack[SettingOptions]") -> str:
+        """Continue a failed run from the step that failed, and return the new run's id."""
+        return self._retry(run_id, StepSettings(**settings), restart=False)
+
+    def restart(self, run_id: str, **settings: "Unpack[SettingOptions]") -> str:
+        """Start a failed run again with its payload, and return the new run's id."""
+        return self._retry(run_id, StepSettings(**settings), restart=True)
+
+    def discard(self, run_id: str) -> None:
+        """Give a failed run up, so that it can no longer be resumed."""
+        self._broker.discard([self._find_failed(run_id)["dlqId"]])
+
+    def flow_keys(self, search: str = "") -> list[FlowKey]:
+        """The flow-control keys whose name contains ``search``, with their limits and load."""
+        return [FlowKey.read(item) for item in self._broker.flow_keys(search)]
+
+    def _retry(self, run_id: str, settings: StepSettings, *, restart: bool) -> str:
+        run = self._broker.retry(self._find_failed(run_id), settings_headers(settings), restart=restart)
+        return str(run["workflowRunId"])
+
+    def _find_failed(self, run_id: str) -> Json:
+        full_id = full_run_id(run_id)
+        failed = list(_pages(self._broker.failed, {"workflowRunId": [full_id]}))
+        if not failed:
+            raise BrokerError(
+                f"Run {full_id} is not among the failed runs: it has not failed, or was retried already.", 404
+            )
+        return max(failed, key=lambda item: item.get("workflowCreatedAt") or 0)
+
+
+def _batches(messages: Iterable[Message]) -> Iterator[list[Message]]:
+    batch: list[Message] = []
+    size = 0
+    for message in messages:
+        if batch and (len(batch) == BATCH_LENGTH or size + len(message.body) > BATCH_BYTES):
+            yield batch
+            batch, size = [], 0
+        batch.append(message)
+        size += len(message.body)
+    if batch:
+        yield batch
+
+
+def _filters(
+    run_id: str | Iterable[str] | None,
+    workflow: Target | None,
+    label: str | Iterable[str] | None,
+    since: datetime | None,
+    until: datetime | None,
+    page_size: int | None,
+) -> dict[str, list[str]]:
+    filters = {}
+    if run_id is not None:
+        filters["workflowRunId"] = [
+            full_run_id(each) for each in ([run_id] if isinstance(run_id, str) else run_id)
+        ]
+    if workflow is not None:
+        filters["workflowUrl"] = [targets.resolve(workflow)[0]]
+    if label is not None:
+        filters["label"] = check_labels(label)
+    for name, moment in (("fromDate", since), ("toDate", until)):
+        if moment is not None:
+            filters[name] = [str(int(to_timestamp(moment) * 1000))]
+    if page_size:
+        filters["count"] = [str(page_size)]
+    return filters
+
+
+def _pages(read: Callable[[Filters], Page], filters: Filters) -> Iterator[Json]:
+    # To a broker, a filter without values is no filter, and would match everything.
+    if not all(filters.values()):
+        return
+    page = read(filters)
+    yield from page.items
+    while page.cursor:
+        page = read({**filters, "cursor": [page.cursor]})
+        yield from page.items

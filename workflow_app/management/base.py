@@ -1,0 +1,76 @@
+"""What the app's commands share: errors as one clear line, and output that stays text."""
+
+import argparse
+import json
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand, CommandError
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import DatabaseError
+from django.db.migrations.recorder import MigrationRecorder
+from tqdm import tqdm
+
+from ..conf import conf
+from ..database import connection
+from ..exceptions import WorkflowError
+from ..protocol import values
+
+T = TypeVar("T")
+
+
+class WorkflowCommand(BaseCommand):
+    def execute(self, *args: Any, **options: Any) -> str | None:
+        try:
+            return super().execute(*args, **options)
+        except (WorkflowError, ImproperlyConfigured, ValueError) as error:
+            raise CommandError(values.printable(error)) from error
+        except DatabaseError:
+            require_tables()
+            raise
+
+    def say(self, text: object, style: Callable[[str], str] | None = None) -> None:
+        """Print one line. Users' text in it cannot move the cursor."""
+        self.stdout.write(values.printable(text), style)
+
+    def say_json(self, value: object) -> None:
+        # In ASCII, so that it is safe in a terminal and the same in every locale
+        self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder))
+
+    def progress(self, unit: str, total: int | None = None, *, shown: bool = True) -> "tqdm[NoReturn]":
+        """A bar on standard error, if that is a terminal and the work takes a while."""
+        return tqdm(total=total, unit=unit, delay=1, leave=False, disable=not (shown and sys.stderr.isatty()))
+
+
+def require_tables() -> None:
+    if not any(app == "workflow_app" for app, _ in MigrationRecorder(connection()).applied_migrations()):
+        database = "" if conf.DATABASE == "default" else f" --database {conf.DATABASE}"
+        raise CommandError(f"The app's tables are missing. Run `manage.py migrate{database}`.")
+
+
+def argument(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Make a parser's own message the one that argparse shows."""
+
+    def parse_argument(text: str) -> T:
+        try:
+            return parse(text.strip())
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(values.printable(error)) from None
+
+    return parse_argument
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number above 0.")
+    return int(text)
+
+
+def header(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"([^:=\s]+)\s*[:=]\s*(.*)", text)
+    if not match:
+        raise ValueError(f"{text!r} is not a header. Write it as 'Name: value'.")
+    return match[1], match[2]

@@ -1,0 +1,41 @@
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+
+from ...client import Client
+from ...protocol.names import full_run_id
+from ...reports import RunState
+from ..base import WorkflowCommand
+from ..payloads import parse_json
+
+
+class Command(WorkflowCommand):
+    help = "Send an event to the runs that wait for it."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("event", help="The event's id.")
+        parser.add_argument("data", nargs="?", help="The event's data, as JSON.")
+        parser.add_argument(
+            "--run-id", type=str.strip, help="Send it to this run, and keep it until that waits."
+        )
+
+    def handle(self, *args: Any, event: str, data: str | None, run_id: str | None, **options: Any) -> None:
+        client = Client()
+        event_data = None if data is None else parse_json(data, "The event's data")
+        if run_id is not None:
+            run_id = self._check_run(client, full_run_id(run_id))
+        woken = client.notify(event, event_data, run_id=run_id) or []
+        for waiter in woken:
+            self.say(f"Woke {waiter.run_id}")
+        if run_id and not woken:
+            self.say(f"{run_id} is not waiting for {event!r} yet. The event is kept for it.")
+        elif not woken:
+            self.say(f"Nobody was waiting for {event!r}, so it is lost. Use --run-id to keep it for a run.")
+
+    def _check_run(self, client: Client, run_id: str) -> str:
+        log = next(client.logs(run_id), None)
+        if log is None:
+            self.stderr.write(f"No run {run_id} is known yet. Check the id.", self.style.WARNING)
+        elif log.state in (RunState.SUCCEEDED, RunState.CANCELED):
+            raise CommandError(f"Run {run_id} has ended ({log.state}), and takes no more events.")
+        return run_id

@@ -1,0 +1,134 @@
+"""Finds the record that a report is about, or makes it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .. import targets
+from ..models import RunLabel, WorkflowRun
+from ..models.records import to_datetime
+from ..models.sql import SQL
+from ..protocol import headers as h
+from ..protocol.messages import RunAddress
+from ..protocol.requests import Kind, Request
+from ..protocol.values import storable
+from ..reports import Report, RunEnded, RunQueued, StepStarted
+from .redaction import redact_headers, redact_url
+
+# What a report can change, and what tells runs apart. The rest is large, and is left unread.
+PROGRESS_FIELDS = (
+    *("created_ms", "state", "current_step", "flow_key", "error", "warning_count", "stall"),
+    *("started_at", "ended_at", "due_at", "entry_count", "step_count", "open_step_count"),
+)
+_READ_FIELDS = ("id", "run_id", "first_message_id", *PROGRESS_FIELDS)
+
+
+class Identity(NamedTuple):
+    run: RunAddress
+    first_message_id: str | None = None
+
+    @classmethod
+    def of(cls, report: Report) -> "Identity":
+        if isinstance(report, RunQueued):
+            return cls(report.run, report.first_message_id)
+        if isinstance(report, RunEnded):
+            return cls(report.run)
+        history = report.request.history
+        return cls(report.request.run, history.first.message_id if history else None)
+
+    def matches(self, record: WorkflowRun) -> bool:
+        if self.run.created_ms and record.created_ms:
+            return self.run.created_ms == record.created_ms
+        if self.first_message_id and record.first_message_id:
+            return self.first_message_id == record.first_message_id
+        # Nothing tells them apart, and only one run of an id is live at a time.
+        return not record.has_ended or not (self.run.created_ms or self.first_message_id)
+
+
+def has_record(report: Report) -> bool:
+    """A start by plain message is recorded by the run that it queues, if it does."""
+    if isinstance(report, RunQueued | RunEnded):
+        return True
+    return report.request.kind is not Kind.PLAIN_START and bool(report.request.run.run_id)
+
+
+def find_records(sql: SQL, reports: Sequence[Report]) -> list[WorkflowRun | None]:
+    """Each report's record, locked. Reports of one run get the same instance."""
+    identities = [Identity.of(report) for report in reports]
+    known = defaultdict(list)
+    run_ids = {identity.run.run_id for identity in identities}
+    for record in sql.select(WorkflowRun, only=_READ_FIELDS, run_id__in=run_ids, order=("-id",), lock="wait"):
+        known[record.run_id].append(record)
+
+    records: list[WorkflowRun | None] = []
+    for identity, report in zip(identities, reports, strict=True):
+        namesakes = known[identity.run.run_id]
+        found = next(filter(identity.matches, namesakes), None)
+        if found is None and identity.run.url:
+            found = _new_record(identity, report)
+            namesakes.insert(0, found)
+        elif found and found.pk and isinstance(report, RunQueued):
+            _complete(found, report)
+        if found:
+            found.created_ms = found.created_ms or identity.run.created_ms
+        records.append(found)
+
+    new = [record for namesakes in known.values() for record in namesakes if record.pk is None]
+    sql.insert(new, with_ids=True)
+    sql.insert(
+        [RunLabel(run_id=record.pk, name=name) for record in new for name in h.read_list(record.labels)]
+    )
+    return records
+
+
+def _new_record(identity: Identity, report: Report) -> WorkflowRun:
+    run = identity.run
+    record = WorkflowRun(
+        run_id=run.run_id,
+        first_message_id=identity.first_message_id,
+        workflow=targets.workflow_name(run.url)[:255],
+        url=redact_url(run.url),
+        path=redact_url(targets.local_path(run.url) or ""),
+    )
+    if isinstance(report, RunQueued):
+        seen_at = report.at
+        record.labels, record.payload_json = ",".join(report.labels), _payload(report.payload)
+        record.due_at, record.flow_key = to_datetime(report.due), report.flow_key
+        record.parent_id, record.origin_id = _relatives(report)
+    elif isinstance(report, RunEnded):
+        seen_at = report.at
+    else:
+        seen_at = report.at if isinstance(report, StepStarted) else report.started_at
+        record.labels = storable(",".join(label[:255] for label in report.request.labels))
+    record.created_at = to_datetime(run.created_ms / 1000 if run.created_ms else seen_at)
+    return record
+
+
+def _complete(record: WorkflowRun, queued: RunQueued) -> None:
+    """On QStash, a run's first delivery can be recorded before its start is."""
+    parent_id, origin_id = _relatives(queued)
+    if parent_id or origin_id:
+        WorkflowRun.objects.filter(pk=record.pk).update(parent_id=parent_id, origin_id=origin_id)
+
+
+def _relatives(queued: RunQueued) -> tuple[int | None, int | None]:
+    def latest(run_id: str, **lookups: str) -> int | None:
+        runs = WorkflowRun.objects.filter(run_id=run_id, **lookups).order_by("id")
+        return runs.values_list("id", flat=True).last()
+
+    return (
+        latest(queued.parent.run_id) if queued.parent else None,
+        latest(queued.origin_id, state=WorkflowRun.State.FAILED) if queued.origin_id else None,
+    )
+
+
+def describe_start(record: WorkflowRun, request: Request) -> None:
+    """Fill in what only a delivery's request tells, when the first one is recorded."""
+    assert request.history
+    record.first_message_id = request.history.first.message_id[:255] or None
+    record.payload_json = _payload(request.history.first.data)
+    record.headers = redact_headers(h.users_own(request.headers))
+
+
+def _payload(data: bytes) -> str:
+    return storable(data.decode(errors="replace"))

@@ -1,0 +1,172 @@
+"""Moves one run's records on by what a report says, and never back.
+
+Reports come late, twice and out of order. A history only grows, so its length says which is newer; and
+a step or a run that has ended stays as it ended.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from ..conf import conf
+from ..models import RunStep, WorkflowRun
+from ..models.records import to_datetime
+from ..protocol.history import StepRecord
+from ..protocol.requests import Kind, Request
+from ..protocol.results import is_failure
+from ..protocol.retries import retry_delay
+from ..protocol.values import storable
+from ..reports import DeliveryReport, RunEnded, RunState, StepReport, StepStarted, StepState
+from .rows import step_output
+
+Run, Step = WorkflowRun.State, RunStep.State
+
+_WITH_THE_BROKER = (Step.SLEEPING, Step.WAITING)
+
+
+class Progress:
+    def __init__(self, run: WorkflowRun, open_steps: Iterable[RunStep]) -> None:
+        self.run = run
+        self._open = {step.number: step for step in open_steps}
+        self.changed_steps: dict[int, RunStep] = {}
+        # Reports of steps that had ended by the time they came
+        self.late: list[DeliveryReport] = []
+
+    def step_started(self, started: StepStarted) -> None:
+        at = to_datetime(started.at)
+        self._read_history(started.request, at)
+        step = self._step(started.step, at)
+        if step and started.request.retried >= step.attempts:
+            step.state, step.started_at = Step.RUNNING, step.started_at or at
+            step.due_at = to_datetime(started.at + conf.DELIVERY_TIMEOUT)
+        self._sum_up(None)
+
+    def delivered(self, report: DeliveryReport) -> None:
+        request, run = report.request, self.run
+        run.warning_count += len(report.warnings)
+        if request.kind not in (Kind.DELIVERY, Kind.CALL_RESULT):
+            return
+        is_latest = request.history is not None and request.history.length >= run.entry_count
+        ended_at = to_datetime(report.ended_at)
+        self._read_history(request, to_datetime(report.started_at))
+        due_at = ended_at
+        if not report.answer.ok:
+            pause = retry_delay(
+                report.answer, request.retried, request.configuration.retry_delay, report.ended_at
+            )
+            due_at = to_datetime(report.ended_at + pause)
+        for member in report.planned:
+            if (step := self._step(member, ended_at)) and step.state == Step.QUEUED:
+                step.state, step.due_at = member.state.value, to_datetime(member.due or report.ended_at)
+        if attempted := self.attempted(report):
+            self._attempt_ended(attempted, report, due_at)
+        if is_latest and not run.has_ended:
+            run.stall = report.stall
+            run.error = "" if report.answer.ok else storable(str(report.answer.error))
+            if report.upcoming:
+                run.current_step, run.flow_key = storable(report.upcoming.name), report.upcoming.flow_key
+            elif report.step and report.step.state is StepState.SUCCEEDED:
+                run.current_step = run.flow_key = ""
+        self._sum_up(due_at if is_latest else None)
+
+    def attempted(self, report: DeliveryReport) -> StepReport | None:
+        """The delivery's step. A worker that died could not say, but the records know what it had begun."""
+        history = report.request.history
+        if report.step or report.answer.ok or history is None or history.is_repeat:
+            return report.step
+        own = history.own_step
+        for step in self._open.values():
+            if step.state == Step.RUNNING and (step.group_size == 1 or (own and own.number == step.number)):
+                return StepReport(step.number, step.name, step.kind, step.group_size, StepState.RETRYING)
+        return None
+
+    def ended(self, ending: RunEnded) -> bool:
+        """Returns whether that was news."""
+        run = self.run
+        if run.has_ended:
+            return False
+        run.state, run.ended_at = ending.state.value, to_datetime(ending.at)
+        run.result_json, run.error = ending.result or "", storable(ending.error)
+        if ending.state is RunState.SUCCEEDED:
+            run.current_step = ""
+        run.due_at, run.flow_key, run.stall = None, "", ""
+        self._sum_up(None)
+        return True
+
+    def _read_history(self, request: Request, at: datetime) -> None:
+        """Entries that are new to the records open and close steps, also those whose reports never came."""
+        run, history = self.run, request.history
+        run.started_at = min(run.started_at or at, at)
+        if history is None or request.kind is not Kind.DELIVERY:
+            return
+        for record in history.steps(run.entry_count):
+            step = self._step(record, at)
+            if step and not record.is_plan:
+                self._close(step, Step.FAILED if is_failure(record.out) else Step.SUCCEEDED, at)
+                step.output_json = step_output(record)
+        run.entry_count = max(run.entry_count, history.length)
+
+    def _attempt_ended(self, attempt: StepReport, report: DeliveryReport, due_at: datetime) -> None:
+        started_at, retried = to_datetime(report.started_at), report.request.retried
+        step = self._step(attempt, started_at)
+        if step is None:
+            self.late.append(report)
+            return
+        if attempt.state is StepState.QUEUED:  # it only asked for its settings
+            step.due_at = step.due_at or due_at
+            return
+        is_stale = retried + 1 < step.attempts
+        step.attempts = max(step.attempts, retried + 1)
+        step.started_at = min(step.started_at or started_at, started_at)
+        if attempt.state is StepState.SUCCEEDED:
+            self._close(
+                step, Step.FAILED if is_failure(attempt.out) else Step.SUCCEEDED, to_datetime(report.ended_at)
+            )
+            step.output_json = attempt.out or ""
+        elif attempt.state in (StepState.RETRYING, StepState.FAILED):
+            if not is_stale and step.state not in _WITH_THE_BROKER:
+                step.state, step.due_at = Step.RETRYING, due_at
+        elif step.state not in _WITH_THE_BROKER:
+            step.state, step.due_at = attempt.state.value, to_datetime(attempt.due) if attempt.due else None
+
+    def _step(self, known: StepReport | StepRecord, at: datetime) -> RunStep | None:
+        """The step's row, made if it is new. ``None`` if the step has ended."""
+        run = self.run
+        step = self._open.get(known.number)
+        if step is None:
+            if known.number <= run.step_count:
+                return None
+            run.step_count = known.number
+            queued_at = min(run.due_at or at, at) if known.group_size == 1 else at
+            step = self._open[known.number] = RunStep(run_id=run.pk, number=known.number, queued_at=queued_at)
+        step.name, step.kind, step.group_size = (
+            storable(known.name),
+            storable(known.kind)[:32],
+            known.group_size,
+        )
+        if isinstance(known, StepReport):
+            step.subject, step.flow_key = known.subject or step.subject, known.flow_key or step.flow_key
+        self.changed_steps[step.number] = step
+        return step
+
+    def _close(self, step: RunStep, state: str, at: datetime) -> None:
+        step.state, step.ended_at = state, at
+        if state == Step.SUCCEEDED and step.started_at is None:
+            step.started_at = step.queued_at
+        self.changed_steps[step.number] = self._open.pop(step.number)
+
+    def _sum_up(self, due_at: datetime | None) -> None:
+        """The run is in the state of its busiest open step. ``due_at`` holds if it has none."""
+        run = self.run
+        if run.ended_at:
+            for step in list(self._open.values()):
+                is_cause = run.state == Run.FAILED and step.state in (Step.RETRYING, Step.RUNNING)
+                self._close(step, Step.FAILED if is_cause else Step.CANCELED, run.ended_at)
+        elif steps := list(self._open.values()):
+            busy = [step for step in steps if step.state not in _WITH_THE_BROKER]
+            first = (busy or [step for step in steps if step.state == Step.WAITING] or steps)[0]
+            run.state = Run.RUNNING if busy else first.state
+            run.current_step, run.flow_key = first.name, first.flow_key or run.flow_key
+            run.due_at = min((step.due_at for step in steps if step.due_at), default=None)
+        else:
+            run.state, run.due_at = Run.RUNNING, due_at or run.due_at
+        run.open_step_count = len(self._open)

@@ -1,0 +1,119 @@
+"""Makes a report's rows: the delivery, its decision, its entries and a step's output."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..models import Delivery, RecordedEntry, StepConfigDecision, WorkflowRun
+from ..models.records import to_datetime
+from ..protocol import headers as h
+from ..protocol import values
+from ..protocol.decision import Decision
+from ..protocol.history import CALL, INVOKE, WAIT, WAIT_FOR_WEBHOOK, History, StepRecord, from_base64
+from ..protocol.requests import Kind
+from ..protocol.settings import Configuration, StepSettings
+from ..protocol.values import storable
+from ..reports import DeliveryReport, StepReport
+from .redaction import redact_callback, redact_entry, redact_step
+
+# With the columns and the run's own headers, these are all that a replay needs.
+_KEPT_HEADERS = (
+    *(h.FLOW_CONTROL_KEY, h.FLOW_CONTROL_VALUE, h.RETRIES, h.RETRY_DELAY, h.GUARD_MARKER, h.INVOKE_COUNT),
+    *(h.STEP_ID, h.STEP_NAME, h.STEP_TYPE, h.STEP_CONCURRENT),
+)
+
+
+def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | None) -> Delivery:
+    request, answer, kind = report.request, report.answer, report.request.kind
+    row = Delivery(
+        run_id=run.pk,
+        kind=kind.value,
+        message_id=storable(request.message_id)[:255],
+        retried=min(request.retried, 2**31 - 1),
+        history_length=request.history.length if request.history and kind is Kind.DELIVERY else 0,
+        headers={name: request.headers[name] for name in _KEPT_HEADERS if name in request.headers},
+        step_number=step.number if step else None,
+        step_name=storable(step.name) if step else "",
+        status=answer.status,
+        warnings=storable("\n".join(map(values.printable, report.warnings))),
+        started_at=to_datetime(report.started_at),
+        ended_at=to_datetime(report.ended_at),
+    )
+    if kind in (Kind.CALL_RESULT, Kind.FAILURE_CALLBACK):
+        row.body = redact_callback(request.body)
+    if not answer.ok:
+        row.error, row.stack = storable(str(answer.error)), storable(answer.error.stack)
+    elif isinstance(body := values.decode(answer.body), dict):
+        row.outcome = storable(str(body.get("finishCondition") or ""))[:32]
+    return row
+
+
+def decision_row(delivery: Delivery, decision: Decision) -> StepConfigDecision:
+    return StepConfigDecision(
+        run_id=delivery.run_id,
+        delivery_id=delivery.pk,
+        step_number=delivery.step_number or 0,
+        step_name=delivery.step_name,
+        wanted=_settings_json(decision.wanted),
+        effective=_settings_json(decision.effective),
+        marker=decision.marker,
+        differing=",".join(decision.differing),
+        action=decision.action.value,
+        route=decision.route.value,
+    )
+
+
+def _settings_json(settings: StepSettings | Configuration) -> dict[str, Any]:
+    fields = {
+        "flow_control": settings.flow_control and vars(settings.flow_control),
+        "retries": settings.retries,
+        "retry_delay": settings.retry_delay,
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def entry_rows(run: WorkflowRun, history: History) -> list[RecordedEntry]:
+    """The entries that the run's records lack."""
+    steps = {step.position: step for step in history.steps(run.entry_count)}
+    rows = []
+    for position, entry in enumerate(history.entries(run.entry_count), run.entry_count):
+        message_id, body, call_type = redact_entry(entry, steps.get(position))
+        rows.append(
+            RecordedEntry(
+                run_id=run.pk,
+                position=position,
+                message_id=message_id[:255],
+                call_type=call_type[:32],
+                body=body,
+            )
+        )
+    return rows
+
+
+def step_output(step: StepRecord) -> str:
+    """A step's result as JSON that a person can read, without the wire's encodings."""
+    if step.kind in (WAIT, WAIT_FOR_WEBHOOK) and step.timed_out:
+        return values.dumps({"timeout": True})
+    out = redact_step(step).out or ""
+    if step.kind == WAIT:
+        return values.dumps({"event_data": _readable(from_base64(out))})
+    fields = (
+        values.decode(from_base64(out) if step.kind == WAIT_FOR_WEBHOOK else out)
+        if step.kind in _WRAPPED
+        else None
+    )
+    if not isinstance(fields, dict) or not isinstance(body := fields.get("body"), str):
+        return storable(out)
+    return values.dumps({**fields, "body": _readable(_WRAPPED[step.kind](body))})
+
+
+def _readable(data: bytes) -> Any:
+    value = values.decode(data)
+    return f"({len(value):,} bytes)" if isinstance(value, bytes) else value
+
+
+# How each kind of result that wraps a body spells its bytes
+_WRAPPED: dict[str, Callable[[str], bytes]] = {
+    CALL: lambda body: body.encode("latin-1", errors="replace"),
+    INVOKE: lambda body: body.encode(errors="replace"),
+    WAIT_FOR_WEBHOOK: from_base64,
+}

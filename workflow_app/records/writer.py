@@ -1,0 +1,124 @@
+"""Writes reports to the records, a batch at a time. A failure is logged, and changes no run."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import IntegrityError
+from django.db.models import F, Value
+from django.db.models.functions import Greatest, Least
+
+from ..conf import conf
+from ..database import writing
+from ..models import Delivery, RecordedEntry, RunStep, WorkflowRun
+from ..models.records import to_datetime
+from ..models.sql import SQL
+from ..protocol.decision import Decision
+from ..protocol.requests import Kind, Request
+from ..reports import DeliveryReport, Report, RunEnded, StepStarted, StepState
+from .identity import PROGRESS_FIELDS, describe_start, find_records, has_record
+from .progress import Progress
+from .rows import decision_row, delivery_row, entry_rows
+
+logger = logging.getLogger("workflow_app")
+
+_STEP_FIELDS = (
+    *("name", "kind", "group_size", "state", "subject", "flow_key", "output_json", "attempts"),
+    *("started_at", "ended_at", "due_at"),
+)
+
+
+def write(reports: Sequence[Report], **_: Any) -> None:
+    if not conf.RECORD or not (reports := [report for report in reports if has_record(report)]):
+        return
+    try:
+        _write(reports)
+    except Exception as error:
+        # Alone, a report that lost the race to make its record finds it, and a bad one harms no other.
+        if len(reports) == 1 and not isinstance(error, IntegrityError):
+            logger.exception("A report could not be recorded. The run is not affected.")
+            return
+        for report in reports:
+            try:
+                _write([report])
+            except Exception:
+                logger.exception("A report could not be recorded. The run is not affected.")
+
+
+def _write(reports: Sequence[Report]) -> None:
+    with writing():
+        Writer(SQL()).write(reports)
+
+
+class Writer:
+    def __init__(self, sql: SQL) -> None:
+        self._sql = sql
+        self._entries: list[RecordedEntry] = []
+        self._deliveries: list[tuple[Delivery, Decision | None]] = []
+        self._started: list[WorkflowRun] = []
+        self._ended: list[WorkflowRun] = []
+
+    def write(self, reports: Sequence[Report]) -> None:
+        records = find_records(self._sql, reports)
+        progress = self._load({record.pk: record for record in records if record})
+        moved = {}
+        for report, record in zip(reports, records, strict=True):
+            if record and isinstance(report, DeliveryReport | StepStarted | RunEnded):
+                moved[record.pk] = progress[record.pk]
+                self._apply(progress[record.pk], report)
+        self._save(list(moved.values()))
+
+    def _load(self, runs: dict[int, WorkflowRun]) -> dict[int, Progress]:
+        steps = defaultdict(list)
+        if busy := [pk for pk, run in runs.items() if run.open_step_count]:
+            for step in self._sql.select(RunStep, run_id__in=busy, ended_at__isnull=True, order=("number",)):
+                steps[step.run_id].append(step)
+        return {pk: Progress(run, steps[pk]) for pk, run in runs.items()}
+
+    def _apply(self, progress: Progress, report: DeliveryReport | StepStarted | RunEnded) -> None:
+        run = progress.run
+        if isinstance(report, RunEnded):
+            if progress.ended(report):
+                self._ended.append(run)
+            return
+        self._keep_entries(run, report.request)
+        if isinstance(report, StepStarted):
+            progress.step_started(report)
+        else:
+            self._deliveries.append((delivery_row(run, report, progress.attempted(report)), report.decision))
+            progress.delivered(report)
+
+    def _keep_entries(self, run: WorkflowRun, request: Request) -> None:
+        if request.history and request.kind is Kind.DELIVERY:
+            if not run.entry_count:
+                describe_start(run, request)
+                self._started.append(run)
+            self._entries += entry_rows(run, request.history)
+
+    def _save(self, moved: list[Progress]) -> None:
+        sql = self._sql
+        sql.update([each.run for each in moved], PROGRESS_FIELDS)
+        sql.update(self._started, ("first_message_id", "payload_json", "headers"))
+        sql.update(self._ended, ("result_json",))
+        sql.insert(self._entries)
+        steps = [step for each in moved for step in each.changed_steps.values()]
+        sql.update([step for step in steps if step.pk], _STEP_FIELDS)
+        sql.insert([step for step in steps if not step.pk])
+        decided = [(delivery, decision) for delivery, decision in self._deliveries if decision]
+        sql.insert([delivery for delivery, _ in self._deliveries], with_ids=bool(decided))
+        sql.insert([decision_row(delivery, decision) for delivery, decision in decided])
+        for each in moved:
+            for report in each.late:
+                _add_late_attempt(each.run, report)
+
+
+def _add_late_attempt(run: WorkflowRun, report: DeliveryReport) -> None:
+    """On QStash the next delivery often overtakes a report. The step has ended, but this is how it went."""
+    if (step := report.step) and step.state is not StepState.QUEUED:
+        RunStep.objects.filter(run=run, number=step.number).update(
+            attempts=Greatest(F("attempts"), report.request.retried + 1),
+            started_at=Least(F("started_at"), Value(to_datetime(report.started_at))),
+            subject=step.subject,
+            flow_key=step.flow_key,
+        )

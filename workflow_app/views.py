@@ -1,0 +1,149 @@
+"""``WorkflowView``, and the two ways in which a request reaches it: over HTTP, and from the engine."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.http import HttpHeaders, HttpRequest, HttpResponse, HttpResponseBase, QueryDict
+from django.utils.encoding import escape_uri_path, iri_to_uri
+from django.utils.functional import SimpleLazyObject
+from django.views import View
+
+from . import clock, signals, targets
+from .brokers import get_broker
+from .brokers.base import Publisher
+from .client import Client
+from .conf import conf
+from .endpoints import machine_endpoint, read_body
+from .exceptions import InvalidValue, SignatureError, UnknownWorkflow
+from .execution.context import WorkflowContext
+from .execution.environment import Environment, Substitute
+from .execution.handlers import handle
+from .protocol import answers, signatures, values
+from .protocol import headers as h
+from .protocol.answers import Answer
+from .protocol.callbacks import Failure
+from .protocol.requests import Request
+from .protocol.settings import FlowControl, StepSettings
+from .reports import DeliveryReport, Report, StepStarted
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .client import TriggerOptions
+
+logger = logging.getLogger("workflow_app")
+
+
+class WorkflowView(View):
+    """Subclass it, write ``workflow``, and add ``as_view()`` to the URLconf."""
+
+    http_method_names = ["post"]
+
+    # Defaults for the runs that this app starts. The caller's values win, field by field.
+    retries: int | None = None
+    retry_delay: str | None = None
+    flow_control: FlowControl | None = None
+
+    def workflow(self, context: WorkflowContext) -> object:
+        """Declare the steps. It is replayed for each of them, so side effects belong inside steps."""
+        raise NotImplementedError(f"{type(self).__name__} must define workflow(self, context).")
+
+    def on_failure(self, context: WorkflowContext, failure: Failure) -> object:
+        """Called once a run has failed for good."""
+        return None
+
+    def parse_payload(self, data: Any) -> Any:
+        """Turn the decoded JSON into ``context.request_payload``."""
+        return data
+
+    @classmethod
+    def trigger(cls, payload: Any = None, **options: "Unpack[TriggerOptions]") -> str:
+        """Start a run, and return its id. The options are those of ``Client.trigger``."""
+        return Client().trigger(cls, payload, **options)
+
+    @classmethod
+    def as_view(cls, **initkwargs: Any) -> Callable[..., HttpResponseBase]:
+        return machine_endpoint(super().as_view(**initkwargs))
+
+    def run_defaults(self) -> StepSettings:
+        return StepSettings(self.flow_control, self.retries, self.retry_delay)
+
+    @property
+    def handles_failure(self) -> bool:
+        return getattr(self.on_failure, "__func__", None) is not WorkflowView.on_failure
+
+    def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+        try:
+            answer = self._answer(_verified(request))
+        except SignatureError as error:
+            logger.warning(
+                "Refused a request to %s: %s", values.printable(request.path), values.printable(error)
+            )
+            answer = answers.refused(401, "SignatureError", str(error))
+        except InvalidValue as error:
+            answer = answers.failed(error)
+        except ImproperlyConfigured as error:
+            logger.error("%s", error)
+            answer = answers.refused(500, "ImproperlyConfigured", "The app is not configured. See its log.")
+        return HttpResponse(answer.body, status=answer.status, headers=answer.headers)
+
+    def _answer(self, request: Request) -> Answer:
+        broker = get_broker()
+        report = handle(self, request, Environment(broker, _once, lambda started: signals.record([started])))
+        reports: list[Report] = [report]
+        if report.ending and not broker.reports_endings:
+            reports.append(report.ending)
+        signals.record(reports)
+        signals.announce(reports)
+        return report.answer
+
+
+def _verified(request: HttpRequest) -> Request:
+    # Never from the Host header, which the sender chooses
+    url = conf.base_url + escape_uri_path(request.path_info)
+    if query := request.META.get("QUERY_STRING"):
+        url += f"?{iri_to_uri(query)}"
+    headers = h.lowered(request.headers)
+    digest = signatures.verify_token(headers.get(h.SIGNATURE, ""), conf.signing_keys, url)
+    limit = conf.MAX_HISTORY_SIZE
+    body = read_body(request, limit)
+    if body is None:
+        raise values.history_too_large(limit)
+    signatures.verify_body(digest, body)
+    return Request(url, headers, body)
+
+
+def deliver(
+    path: str,
+    request: Request,
+    broker: Publisher,
+    on_start: Callable[[StepStarted], None] | None = None,
+    *,
+    substitute: Substitute | None = None,
+) -> DeliveryReport:
+    """Answer a request in this process, with the workflow at ``path``: no socket and no middleware."""
+    endpoint = targets.endpoint_at(path)
+    if endpoint is None:
+        error = UnknownWorkflow(f"No workflow is at {path} any more. Restore its URL, and resume the run.")
+        return DeliveryReport(request, clock.now(), clock.now(), answers.failed(error), error)
+    view = endpoint.view_class(**endpoint.initkwargs)
+    view.request = SimpleLazyObject(lambda: _as_http_request(path, request))
+    view.args, view.kwargs = endpoint.args, dict(endpoint.kwargs)
+    return handle(view, request, Environment(broker, _once, on_start, substitute))
+
+
+def _as_http_request(path: str, request: Request) -> HttpRequest:
+    http = HttpRequest()
+    path, _, query = path.partition("?")
+    http.method, http.path, http.path_info = "POST", path, path
+    http.META = {"QUERY_STRING": query, **HttpHeaders.to_wsgi_names(request.headers)}
+    http.GET = QueryDict(query)
+    return http
+
+
+def _once(key: str, run_id: str, function: Callable[[], str]) -> str:
+    from .models import Receipt  # here, so that a models module can import a workflow
+
+    return Receipt.once(key, run_id, function)
