@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+MANAGE := $(BIN)/python manage.py
+
+.PHONY: demo serve test test-postgres browser interop simulate soak bench package lint format migrate
+
+demo: migrate  ## A dozen checkouts at once, on the embedded engine
+	@$(MANAGE) demo
+
+serve: migrate  ## The admin, with a worker and sample runs
+	@$(MANAGE) serve
+
+test: $(READY)  ## On SQLite, or on DATABASE_URL
+	$(BIN)/pytest -q -n 3 $(ARGS)
+
+test-postgres: $(READY)  ## On a throwaway PostgreSQL server
+	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -q -n 3 $(ARGS)
+
+browser: $(READY)  ## The admin in headless Chromium
+	$(BIN)/pytest -q tests/browser $(ARGS)
+
+interop: $(READY)  ## The official SDKs against the engine; needs Node.js
+	$(BIN)/pytest -q tests/interop $(ARGS)
+
+simulate: $(READY)  ## The seeded simulation at length
+	$(BIN)/python -m tests.simulation $(ARGS)
+
+soak: $(READY)  ## Real workers under kills, freezes and database restarts
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: $(READY)  ## Side by side with DBOS and the official SDK
+	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+migrate: $(READY)
+	@$(MANAGE) migrate --verbosity 0
+
+$(READY): requirements.txt setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements.txt
+	@touch $@

@@ -1,0 +1,14 @@
+from django.contrib import admin
+from django.urls import include, path
+from django.views.generic import RedirectView
+
+from .shop import views, workflows
+
+urlpatterns = [
+    path("", RedirectView.as_view(url="admin/workflow_app/workflowrun/")),
+    path("admin/", admin.site.urls),
+    path("orders/<int:pk>/review/", views.review_order, name="review-order"),
+    path("workflows/checkout/", workflows.Checkout.as_view(), name="checkout"),
+    path("workflows/shipping/", workflows.Shipping.as_view(), name="shipping"),
+    path("workflow/", include("workflow_app.urls")),
+]

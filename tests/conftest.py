@@ -1,0 +1,43 @@
+import logging
+
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from workflow_app import clock
+
+from .support.site import Routes, Site
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+@pytest.fixture
+def routes(settings):
+    return Routes(settings)
+
+
+@pytest.fixture
+def site(db, settings):
+    site = Site(settings)
+    with clock.replaced(lambda: site.now):
+        yield site
+
+
+@pytest.fixture(autouse=True)
+def _records_do_not_fail_unseen(request):
+    """The app only logs a failure to record, which would let a broken writer pass every test."""
+    failures = []
+
+    class Watch(logging.Handler):
+        def emit(self, record):
+            if record.exc_info and "could not be recorded" in record.msg:
+                failures.append(self.format(record))
+
+    logger, watch = logging.getLogger("workflow_app"), Watch()
+    logger.addHandler(watch)
+    yield
+    logger.removeHandler(watch)
+    assert not failures or request.node.get_closest_marker("breaks_records"), failures[0]
