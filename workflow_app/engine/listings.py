@@ -1,20 +1,19 @@
 """The engine's runs, waiters and keys, in the shapes in which QStash lists them."""
 
 from collections import defaultdict
-from functools import reduce
-from operator import or_
+from collections.abc import Sequence
 
-from django.db.models import Count, Q, QuerySet
+from django.db.models import Count, QuerySet
 
 from .. import clock
 from ..brokers.base import Filters, Json, Page
 from ..brokers.results import RUN_STATES
-from ..exceptions import BrokerError
 from ..models import EngineEntry, EngineKey, EngineMessage, EngineRun
 from ..protocol import headers as h
 from ..protocol.history import from_base64
 from ..protocol.retries import DEFAULT_RETRIES
 from .events import describe_waiter
+from .filters import matching, read_number, read_values
 from .step_logs import step_groups
 
 Kind, State = EngineMessage.Kind, EngineMessage.State
@@ -26,7 +25,7 @@ _STATE_NAMES = {state.value: name for name, state in RUN_STATES.items()}
 
 
 def logs(filters: Filters) -> Page:
-    runs, cursor = _page(_matching(filters), filters, default_size=10)
+    runs, cursor = _page(matching(filters), filters, default_size=10)
     entries, messages = defaultdict(list), defaultdict(list)
     pks = [run.id for run in runs]
     for entry in EngineEntry.objects.filter(run__in=pks).order_by("run", "position"):
@@ -45,9 +44,7 @@ def logs(filters: Filters) -> Page:
 
 
 def failed(filters: Filters) -> Page:
-    runs = _matching(filters).filter(dlq_id__isnull=False)
-    if dlq_ids := _values(filters, "dlqIds"):
-        runs = runs.filter(dlq_id__in=dlq_ids)
+    runs = matching(filters).filter(dlq_id__isnull=False)
     page, cursor = _page(runs, filters, default_size=MAX_PAGE)
     firsts = {
         entry.run: entry for entry in EngineEntry.objects.filter(run__in=[r.id for r in page], position=0)
@@ -56,8 +53,8 @@ def failed(filters: Filters) -> Page:
 
 
 def live_run_pks(filters: Filters) -> list[str]:
-    runs = _matching(filters, by_prefix=True).filter(ended_at__isnull=True).values_list("id", flat=True)
-    return list(runs if "workflowRunIds" in filters else runs[: _number(filters, "count") or MAX_PAGE])
+    runs = matching(filters, by_prefix=True).filter(ended_at__isnull=True).values_list("id", flat=True)
+    return list(runs if "workflowRunIds" in filters else runs[: read_number(filters, "count") or MAX_PAGE])
 
 
 def waiters(event_id: str) -> list[Json]:
@@ -66,8 +63,22 @@ def waiters(event_id: str) -> list[Json]:
     return [describe_waiter(runs[message.run], message) for message in messages]
 
 
+def creation_times(run_ids: Sequence[str]) -> dict[str, int]:
+    """Of the newest run with each id."""
+    runs = EngineRun.objects.filter(run_id__in=run_ids).order_by("created_ms")
+    return dict(runs.values_list("run_id", "created_ms"))
+
+
 def flow_keys(search: str) -> list[Json]:
-    keys = list(EngineKey.objects.filter(key__contains=search).order_by("-has_backlog", "key")[:MAX_KEYS])
+    keys = EngineKey.objects.filter(key__icontains=search).order_by("-has_backlog", "key")
+    return _describe_keys(list(keys[:MAX_KEYS]))
+
+
+def flow_key(key: str) -> Json | None:
+    return next(iter(_describe_keys(list(EngineKey.objects.filter(key=key)))), None)
+
+
+def _describe_keys(keys: list[EngineKey]) -> list[Json]:
     busy = EngineMessage.objects.filter(
         flow_key__in=[key.key for key in keys], state__in=[State.LEASED, State.HELD]
     )
@@ -89,53 +100,13 @@ def flow_keys(search: str) -> list[Json]:
     ]
 
 
-def _matching(filters: Filters, *, by_prefix: bool = False) -> QuerySet[EngineRun]:
-    runs = EngineRun.objects.filter(is_plain=False)
-    if "workflowRunIds" in filters:  # a list of ids overrides the filters
-        return runs.filter(run_id__in=_values(filters, "workflowRunIds"))
-    is_exact = not by_prefix or "true" in filters.get("workflowUrlExactMatch", [])
-    alternatives = [
-        [Q(run_id=run_id) for run_id in _values(filters, "workflowRunId")],
-        [Q(url=url) if is_exact else Q(url__startswith=url) for url in filters.get("workflowUrl", [])],
-        [Q(labels__contains=f",{label},") for label in _values(filters, "label")],
-        [Q(state=str(RUN_STATES.get(state, ""))) for state in _values(filters, "state")],
-    ]
-    for conditions in filter(None, alternatives):
-        runs = runs.filter(reduce(or_, conditions))
-    for name, lookup in (("fromDate", "gte"), ("toDate", "lte"), ("workflowCreatedAt", "exact")):
-        if (milliseconds := _number(filters, name)) is not None:
-            runs = runs.filter(**{f"created_ms__{lookup}": milliseconds})
-    # Ignoring a filter would widen what is canceled or deleted.
-    if unsupported := sorted(filters.keys() - _FILTERS):
-        raise BrokerError(f"The embedded engine does not support the filter {unsupported[0]!r:.80}.", 400)
-    return runs
-
-
-_FILTERS = {
-    *("workflowRunId", "workflowUrl", "workflowUrlExactMatch", "label", "state", "dlqIds"),
-    *("fromDate", "toDate", "workflowCreatedAt", "count", "cursor"),
-}
-
-
 def _page(runs: QuerySet[EngineRun], filters: Filters, default_size: int) -> tuple[list[EngineRun], str]:
     """Newest first."""
-    size = min(_number(filters, "count") or default_size, MAX_PAGE)
-    for cursor in _values(filters, "cursor"):
+    size = min(read_number(filters, "count") or default_size, MAX_PAGE)
+    for cursor in read_values(filters, "cursor"):
         runs = runs.filter(id__lt=cursor)
     found = list(runs.order_by("-id")[: size + 1])
     return found[:size], found[size - 1].id if len(found) > size else ""
-
-
-def _values(filters: Filters, name: str) -> list[str]:
-    return [item for text in filters.get(name, []) for item in h.read_list(text)]
-
-
-def _number(filters: Filters, name: str) -> int | None:
-    for text in _values(filters, name):
-        if (number := h.read_count(text)) is None:
-            raise BrokerError(f"{name} must be a whole number, not {text!r:.80}.", 400)
-        return number
-    return None
 
 
 def _text(body: str) -> str:

@@ -1,28 +1,31 @@
 """Receives a third party's request to a webhook's URL."""
 
-from django.http import HttpRequest, JsonResponse
+from django.http import HttpRequest, HttpResponse
 
 from ...conf import conf
-from ...endpoints import machine_endpoint, read_body
+from ...endpoints import machine_endpoint
 from ...exceptions import BrokerError
 from ...protocol import values
 from ...protocol.history import to_base64
 from .. import webhooks
 from ..broker import Engine
+from .reading import read_content
+from .views import refusal, reply
 
 
 @machine_endpoint
-def webhook(request: HttpRequest, owner: str, run_id: str, event_id: str) -> JsonResponse:
+def webhook(request: HttpRequest, owner: str, run_id: str, event_id: str) -> HttpResponse:
     if run_id != values.printable(run_id) or not webhooks.exists(run_id, event_id):
-        return JsonResponse({"error": "No live run has this webhook."}, status=404)
-    # The body is put in base64 twice on its way, and must then still fit in a message.
-    limit = conf.MAX_MESSAGE_SIZE // 2
-    body = read_body(request, limit)
-    if body is None:
-        return JsonResponse({"error": f"A webhook takes a body of up to {limit:,} bytes."}, status=413)
+        return refusal(BrokerError("No live run has this webhook.", 404))
+    try:
+        # The body is put in base64 twice on its way, and must then still fit in a message.
+        body = read_content(request, conf.MAX_MESSAGE_SIZE // 2, status=413)
+    except BrokerError as error:
+        return refusal(error)
     data = {
         "method": request.method,
-        "header": {name: [value] for name, value in request.headers.items()},
+        # The URL is on the site's own host, so a browser would hand the run its user's session.
+        "header": {name: [value] for name, value in request.headers.items() if value and name != "Cookie"},
         "body": to_base64(body),
         "proto": request.scheme,
         "host": request.headers.get("host", ""),
@@ -31,5 +34,5 @@ def webhook(request: HttpRequest, owner: str, run_id: str, event_id: str) -> Jso
     try:
         Engine().notify(event_id, values.dumps(data).encode(), run_id)
     except BrokerError as error:
-        return JsonResponse({"error": str(error)}, status=429)
-    return JsonResponse({})
+        return refusal(BrokerError(str(error), 429))
+    return reply({})
