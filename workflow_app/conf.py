@@ -1,7 +1,8 @@
 """``settings.WORKFLOW``, read on access so that ``override_settings`` works."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
@@ -108,9 +109,24 @@ class Conf:
     MAX_HISTORY_SIZE = Setting(_count, 64 * MEGABYTE)
     MAX_STEPS = Setting(_count, 10_000)
 
+    _forced_broker = ""
+
     @property
     def broker(self) -> str:
+        return self._forced_broker or self.configured_broker
+
+    @property
+    def configured_broker(self) -> str:
         return self.BROKER or (QSTASH if self.QSTASH_TOKEN else EMBEDDED)
+
+    @contextmanager
+    def forcing_embedded(self) -> Iterator[None]:
+        """For the test kit. An override of the settings would be undone by the test's own."""
+        previous, self._forced_broker = self._forced_broker, EMBEDDED
+        try:
+            yield
+        finally:
+            self._forced_broker = previous
 
     @property
     def base_url(self) -> str:

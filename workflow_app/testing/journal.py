@@ -1,0 +1,154 @@
+"""What the kit has seen of each run. It needs no records, and keeps exceptions as they were raised."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+from typing import Any
+
+from ..engine.courier import Delivered
+from ..engine.histories import load_history
+from ..exceptions import StepFailed
+from ..execution.steps.base import Step as Declaration
+from ..models import EngineMessage, EngineRun
+from ..protocol import headers as h
+from ..protocol.history import CALL, SLEEP_FOR, SLEEP_UNTIL, StepRecord
+from ..protocol.settings import StepSettings
+from ..reports import DeliveryReport, RunState, StepReport, StepState
+
+_SLEEPS = (SLEEP_FOR, SLEEP_UNTIL)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a step. For a call, it is one request to the third party."""
+
+    at: datetime
+    error: BaseException | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step as it stood when it was read."""
+
+    name: str
+    kind: str
+    state: str
+    # What the workflow got for it
+    result: Any
+    # What its last attempt raised, or the StepFailed that ``catch`` made of that
+    error: BaseException | None
+    attempts: list[Attempt]
+    # What the broker applied to its last attempt, with the fields inherited from the run
+    settings: StepSettings
+    # For each delivery of a step with settings: "ask", "execute", "warn" or "fail"
+    decisions: list[str]
+
+
+@dataclass
+class StepTrace:
+    report: StepReport
+    declaration: Declaration[Any] | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    settings: StepSettings = field(default_factory=StepSettings)
+    decisions: list[str] = field(default_factory=list)
+
+
+@dataclass
+class RunTrace:
+    steps: dict[int, StepTrace] = field(default_factory=dict)
+    requests: int = 0
+    warnings: list[str] = field(default_factory=list)
+    # Of the last attempt that failed
+    exception: BaseException | None = None
+
+    def step(self, report: StepReport) -> StepTrace:
+        trace = self.steps.setdefault(report.number, StepTrace(report))
+        trace.report = report
+        return trace
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._traces: dict[str, RunTrace] = {}
+
+    def trace(self, run: EngineRun) -> RunTrace:
+        if run.id not in self._traces:
+            # A resumed run has the steps of the one that it continues, but made none of their attempts.
+            origin = EngineRun.objects.filter(resumed_as=run.id).first()
+            steps = self.trace(origin).steps if origin else {}
+            self._traces[run.id] = RunTrace(
+                {number: StepTrace(_resumed(each.report), each.declaration) for number, each in steps.items()}
+            )
+        return self._traces[run.id]
+
+    def note(self, delivered: Delivered, executed: Declaration[Any] | None) -> None:
+        """``executed`` is the workflow's own step, if the delivery got as far as executing one."""
+        claim, message = delivered.claim, delivered.claim.message
+        run, at = self.trace(claim.run), datetime.fromtimestamp(claim.claimed_at, timezone.utc)
+        if call := run.steps.get(called_step(message)):
+            call.attempts.append(Attempt(at, None))
+            call.settings = message.settings
+        if not (report := delivered.report):
+            return
+        run.requests += 1
+        run.warnings += report.warnings
+        if not report.answer.ok and message.kind != EngineMessage.Kind.FAILURE_CALLBACK:
+            run.exception = report.exception
+        for member in report.planned:
+            run.step(member)
+        if report.step:
+            _note_step(run.step(report.step), report, executed, at)
+
+    def steps(self, run: EngineRun) -> list[Step]:
+        history = load_history(run)
+        queue = EngineMessage.objects.filter(run=run.id, kind=EngineMessage.Kind.DELIVERY)
+        undelivered = set(queue.values_list("position", flat=True))
+        steps = []
+        for number, trace in sorted(self.trace(run).steps.items()):
+            record = history.result(number)
+            # A sleep's result is written at once, and delivered when the sleep is over.
+            is_asleep = trace.report.state is StepState.SLEEPING and trace.report.kind in _SLEEPS
+            if record and is_asleep and (record.position in undelivered or _canceled_in(run, record)):
+                record = None
+            steps.append(_read(trace, record, run))
+        return steps
+
+
+def called_step(message: EngineMessage) -> int:
+    """The number of the call whose request this is, or 0."""
+    if message.kind != EngineMessage.Kind.CALL:
+        return 0
+    return int(h.forwarded(message.details["callback"])[h.STEP_ID])
+
+
+def _canceled_in(run: EngineRun, record: StepRecord) -> bool:
+    return run.state == RunState.CANCELED and record.position == run.entry_count - 1
+
+
+def _resumed(report: StepReport) -> StepReport:
+    return replace(report, state=StepState.QUEUED) if report.state is StepState.FAILED else report
+
+
+def _note_step(
+    step: StepTrace, report: DeliveryReport, executed: Declaration[Any] | None, at: datetime
+) -> None:
+    if report.decision:
+        step.decisions.append(report.decision.action.value)
+    if executed:
+        step.declaration = executed
+    if executed and not (executed.kind == CALL and step.report.state is StepState.WAITING):
+        step.attempts.append(Attempt(at, report.exception))
+        step.settings = StepSettings(*report.request.configuration)
+
+
+def _read(trace: StepTrace, record: StepRecord | None, run: EngineRun) -> Step:
+    state, result = trace.report.state, None
+    error = trace.attempts[-1].error if trace.attempts else None
+    if record and trace.declaration:
+        try:
+            state, result = StepState.SUCCEEDED, trace.declaration.read(record)
+        except StepFailed as failure:
+            state, error = StepState.FAILED, failure
+    elif run.state == RunState.CANCELED:
+        state = StepState.CANCELED
+    name, kind = trace.report.name, trace.report.kind
+    return Step(name, kind, state.value, result, error, [*trace.attempts], trace.settings, [*trace.decisions])

@@ -1,0 +1,112 @@
+"""The inline worker as a test needs it: with stubs, without a network, and hiding no error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from unittest import mock
+
+from urllib3.connectionpool import HTTPConnectionPool
+from urllib3.exceptions import HTTPError
+
+from ..brokers.base import Publisher
+from ..engine.claims import Claim
+from ..engine.courier import Delivered, OnStart, carry
+from ..engine.inline import InlineWorker
+from ..execution.steps.base import Step
+from ..models import EngineMessage
+from ..protocol.requests import Kind, Request
+from ..reports import DeliveryReport
+from ..targets import bare_url
+from ..views import deliver
+from .errors import WorkflowTestError
+from .journal import Journal, called_step
+from .stubs import Stubs
+from .transactions import Savepoints
+
+
+class SandboxWorker(InlineWorker):
+    def __init__(self, stubs: Stubs, journal: Journal) -> None:
+        super().__init__(self._deliver_here)
+        self._stubs = stubs
+        self._journal = journal
+        self._executed: Step[Any] | None = None
+        # The engine would retry or log it, but the test must hear of it.
+        self._problem: BaseException | None = None
+
+    def deliver_due(self) -> Iterator[Delivered]:
+        for delivered in super().deliver_due():
+            problem, self._problem = self._problem, None
+            if problem:
+                raise problem
+            yield delivered
+
+    def carry(self, claim: Claim) -> Delivered:
+        self._executed = None
+        if claim.run.path and claim.message.kind != EngineMessage.Kind.CALL:
+            delivered = carry(claim, self._deliver_here)
+        else:
+            with self._offline(claim):
+                delivered = carry(claim, self._deliver_here)
+        self._journal.note(delivered, self._executed)
+        return delivered
+
+    def _deliver_here(
+        self, path: str, request: Request, broker: Publisher, on_start: OnStart | None
+    ) -> DeliveryReport:
+        def substitute(step: Step[Any]) -> Step[Any]:
+            self._executed = step
+            try:
+                return self._stubs.replace(step, path)
+            except Exception as error:
+                self._problem = error
+                raise
+
+        savepoints = Savepoints()
+        with self._noticing(), savepoints.held():
+            report = deliver(path, request, broker, on_start, substitute=substitute)
+        if isinstance(report.exception, WorkflowTestError) or request.kind is Kind.FAILURE_CALLBACK:
+            self._problem = self._problem or report.exception
+        if savepoints.rolled_back and report.answer.ok:
+            self._problem = _swallowed_database_error(report)
+        try:
+            savepoints.run_commit_callbacks()
+        except BaseException as error:
+            self._problem = error
+        return report
+
+    @contextmanager
+    def _noticing(self) -> Iterator[None]:
+        """Only an interrupt or a test runner's own verdict, such as pytest.fail(), gets out of a delivery."""
+        try:
+            yield
+        except BaseException as error:
+            self._problem = error
+            raise
+
+    @contextmanager
+    def _offline(self, claim: Claim) -> Iterator[None]:
+        """Blocks the layer below ``requests``, which leaves that to ``responses`` and its like."""
+
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            call = self._journal.trace(claim.run).steps.get(called_step(claim.message))
+            if call:
+                what = f"Step {call.report.name!r} would send {call.report.subject}"
+                fix = f"stub it: workflows.stub({call.report.name!r}, returns=...)"
+            else:
+                what = f"Run {claim.run.run_id} would be delivered to {bare_url(claim.run.url)}"
+                fix = "stub the step that invokes it"
+            self._problem = WorkflowTestError(
+                f"{what} over the network. Answer it with `responses`, or {fix}."
+            )
+            raise HTTPError
+
+        with mock.patch.object(HTTPConnectionPool, "urlopen", refuse):
+            yield
+
+
+def _swallowed_database_error(report: DeliveryReport) -> WorkflowTestError:
+    where = f"Step {report.step.name!r}" if report.step else "The workflow"
+    return WorkflowTestError(
+        f"{where} went on after a failed query, which inside a test's transaction undoes its other writes. "
+        "Put the query in transaction.atomic(), give the step atomic=True, or use a transactional test."
+    )
