@@ -1,7 +1,8 @@
 """Transactions on the app's database that behave alike on every backend and configuration."""
 
+import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from .conf import conf
 T = TypeVar("T")
 
 SQLITE_PATIENCE_MS = 15 * 60 * 1000
+POSTGRESQL_MAX_MS = 2**31 - 1
 
 
 def connection() -> BaseDatabaseWrapper:
@@ -20,21 +22,31 @@ def connection() -> BaseDatabaseWrapper:
 
 
 @contextmanager
-def writing() -> Iterator[None]:
-    """``atomic``, which on SQLite takes the write lock first and waits for it as long as it takes."""
+def writing(*, idle_limit: float | None = None) -> Iterator[None]:
+    """``atomic``, which on SQLite takes the write lock first and waits for it as long as it takes.
+
+    PostgreSQL rolls it back if ``idle_limit`` seconds pass without a statement, so that a process
+    that hangs, freezes or is cut off cannot keep its locks.
+    """
     database: Any = connection()
-    if database.vendor != "sqlite" or database.in_atomic_block:
-        with transaction.atomic(database.alias):
-            yield
-        return
+    vendor = None if database.in_atomic_block else database.vendor
+    with _patient(database) if vendor == "sqlite" else nullcontext(), transaction.atomic(database.alias):
+        if idle_limit and vendor == "postgresql":
+            milliseconds = min(math.ceil(idle_limit * 1000), POSTGRESQL_MAX_MS)
+            with database.cursor() as cursor:
+                cursor.execute(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds:d}")
+        yield
+
+
+@contextmanager
+def _patient(database: Any) -> Iterator[None]:
     database.ensure_connection()
     sqlite, mode = database.connection, database.transaction_mode
     [timeout] = sqlite.execute("PRAGMA busy_timeout").fetchone()
     sqlite.execute(f"PRAGMA busy_timeout = {SQLITE_PATIENCE_MS}")
     database.transaction_mode = "IMMEDIATE"
     try:
-        with transaction.atomic(database.alias):
-            yield
+        yield
     finally:
         database.transaction_mode = mode
         if database.connection is sqlite:

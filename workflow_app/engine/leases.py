@@ -28,12 +28,13 @@ class Leases:
         # The start of each of its lease tokens
         self.worker_id = secrets.token_hex(6)
         self._announces = announces
+        self.next_renewal = -math.inf
         self._renewed_at = -math.inf
         self._grace_until = math.inf
 
-    @property
-    def next_renewal(self) -> float:
-        return self._renewed_at + conf.LEASE / 6
+    def renew_at_once(self) -> None:
+        """Have the next transaction renew the leases, although it is early."""
+        self.next_renewal = -math.inf
 
     def renew(self, ledger: Ledger, claims: Collection[Claim]) -> None:
         """Extend the leases of these claims, and give back any other that this worker holds."""
@@ -52,7 +53,7 @@ class Leases:
         """Call it once a renewal has committed."""
         if self._was_locked_out(now):
             self._grace_until = now + conf.LEASE / 2
-        self._renewed_at = now
+        self._renewed_at, self.next_renewal = now, now + conf.LEASE / 6
 
     def expired(self, ledger: Ledger) -> list[EngineMessage]:
         # Whatever kept this worker from the database may have kept the others from renewing.

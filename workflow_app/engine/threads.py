@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from django.db import close_old_connections, connections, reset_queries
+from django.db import connections, reset_queries
 
 
 class Threads:
@@ -35,9 +35,16 @@ class Threads:
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            # As around a request: a connection that is old or broken is replaced.
-            close_old_connections()
+            _recycle_connections()
             job()
-            close_old_connections()
+            _recycle_connections()
             reset_queries()
         connections.close_all()
+
+
+def _recycle_connections() -> None:
+    """As around a request: a connection that is old or broken is replaced."""
+    for database in connections.all(initialized_only=True):
+        # Whatever CONN_HEALTH_CHECKS says: one that the server dropped would cost a step an attempt.
+        database.health_check_enabled = True
+        database.close_if_unusable_or_obsolete()

@@ -26,7 +26,8 @@ class Receipt(AppModel):
     def once(cls, key: str, run_id: str, function: Callable[[], str]) -> str:
         """Commit the function's writes together with its text, unless an attempt has done so before."""
         receipt = cls.objects.filter(key=key)
-        with writing():
+        # An attempt that has timed out must not keep the next one waiting for its receipt.
+        with writing(idle_limit=conf.DELIVERY_TIMEOUT):
             try:
                 # Written first, so that a concurrent attempt waits here for this one's outcome.
                 with transaction.atomic(conf.DATABASE):

@@ -4,7 +4,9 @@ import signal
 import socket
 import sys
 import threading
-from types import FrameType
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from django.conf import settings
@@ -22,6 +24,8 @@ class Command(WorkflowCommand):
     help = (
         "Deliver the embedded engine's messages. One signal lets the steps in flight finish; a second exits."
     )
+    # They import the URLconf, whose errors must not end the reloader, so ``_prepare`` runs them.
+    requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
@@ -43,13 +47,13 @@ class Command(WorkflowCommand):
             action="store_true",
             help="Only check: exit 0 if a worker on this host is alive, else 1.",
         )
+        add("--skip-checks", action="store_true", help="Skip system checks.")
 
     def handle(self, *args: Any, **options: Any) -> None:
         if conf.broker != EMBEDDED and not conf.API_TOKEN:
             raise CommandError(
                 "The broker is QStash, which delivers to your web server: no worker is needed."
             )
-        require_tables()
         if options["probe"]:
             self._probe()
             return
@@ -59,15 +63,10 @@ class Command(WorkflowCommand):
         reloads = options["reload"]
         if reloads is None:
             reloads = settings.DEBUG and sys.stdin is not None and sys.stdin.isatty()
-        # The loop gets a thread of its own, so that signals are handled while it waits for the database.
-        loop = threading.Thread(target=self._work, args=(worker, options), daemon=True)
-        self._crash: BaseException | None = None
         if reloads and not options["burst"]:
-            self._run_with_reloader(worker, loop)
+            self._run_with_reloader(worker, options)
         else:
-            self._run(worker, loop)
-        if self._crash:
-            raise self._crash
+            self._run(worker, options)
 
     def _probe(self) -> None:
         workers = live_workers().filter(host=socket.gethostname())
@@ -75,37 +74,62 @@ class Command(WorkflowCommand):
             raise CommandError("No worker on this host has reached the database within a lease.")
         self.say(f"Alive: {', '.join(map(str, workers))}")
 
+    def _prepare(self, options: dict[str, Any]) -> None:
+        if not options["skip_checks"]:
+            self.check()
+        require_tables()
+
     def _work(self, worker: Worker, options: dict[str, Any]) -> None:
         if options["verbosity"]:
             self.say(f"Worker {os.getpid()} is running, with up to {options['concurrency']} steps at once.")
             self.stdout.flush()
-        try:
-            worker.run()
-        except BaseException as error:
-            self._crash = error
+        worker.run()
 
-    def _run(self, worker: Worker, loop: threading.Thread) -> None:
-        def drain(number: int, frame: FrameType | None) -> None:
-            for each in previous:
-                signal.signal(each, lambda number, _: os._exit(128 + number))
+    def _run(self, worker: Worker, options: dict[str, Any]) -> None:
+        def drain() -> None:
             worker.stop()
             self.stderr.write("Finishing the steps in flight. Signal again to exit at once.", str)
 
-        is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-        for number in previous:
-            signal.signal(number, drain)
-        loop.start()
-        while loop.is_alive():
-            loop.join(0.2)
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        self._prepare(options)
+        # The loop gets a thread of its own, so that signals are handled while it waits for the database.
+        with _on_first_signal(drain, signal.SIGINT, signal.SIGTERM), ThreadPoolExecutor(1) as thread:
+            loop = thread.submit(self._work, worker, options)
+            while not loop.done():
+                wait([loop], timeout=0.2)
+        loop.result()
 
-    def _run_with_reloader(self, worker: Worker, loop: threading.Thread) -> None:
+    def _run_with_reloader(self, worker: Worker, options: dict[str, Any]) -> None:
+        working = threading.Lock()
+
+        def work() -> None:
+            with working:
+                self._prepare(options)
+                self._work(worker, options)
+
+        # Ctrl-C reaches the reloader's two processes, and the outer one would kill the inner.
+        is_outer = os.environ.get(autoreload.DJANGO_AUTORELOAD_ENV) != "true"
         try:
-            autoreload.run_with_reloader(loop.start)
+            with _on_first_signal(lambda: None, signal.SIGINT) if is_outer else nullcontext():
+                autoreload.run_with_reloader(work)
         finally:
             # Steps in flight finish on the old code. Cutting them off would cost each an attempt.
             worker.stop()
-            if loop.is_alive():
-                loop.join()
+            working.acquire()
+
+
+@contextmanager
+def _on_first_signal(react: Callable[[], None], *numbers: int) -> Iterator[None]:
+    """Any further signal ends the process at once."""
+
+    def first(*_: object) -> None:
+        for number in previous:
+            signal.signal(number, lambda number, _: os._exit(128 + number))
+        react()
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, first) for number in numbers if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
