@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 MANAGE := $(BIN)/python manage.py
 
-.PHONY: demo serve test test-postgres browser interop simulate soak bench package lint format migrate
+.PHONY: demo serve test test-postgres databases browser interop simulate soak bench package lint format migrate
 
 demo: migrate  ## A dozen checkouts at once, on the embedded engine
 	@$(MANAGE) demo
@@ -16,6 +16,9 @@ test: $(READY)  ## On SQLite, or on DATABASE_URL
 
 test-postgres: $(READY)  ## On a throwaway PostgreSQL server
 	$(BIN)/python -m tests.support.postgres $(BIN)/pytest -q -n 3 $(ARGS)
+
+databases: $(READY)  ## MariaDB, and restarts of PostgreSQL
+	$(BIN)/pytest -q tests/databases $(ARGS)
 
 browser: $(READY)  ## The admin in headless Chromium
 	$(BIN)/pytest -q tests/browser $(ARGS)

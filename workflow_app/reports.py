@@ -9,6 +9,9 @@ from .protocol.messages import RunAddress
 from .protocol.publications import Publication
 from .protocol.requests import Request
 
+# Seconds after which a step that is still executing is reported as running
+SLOW_STEP = 0.25
+
 
 class RunState(str, Enum):
     QUEUED = "queued"

@@ -27,6 +27,7 @@ from .protocol.callbacks import Failure
 from .protocol.requests import Request
 from .protocol.settings import FlowControl, StepSettings
 from .reports import DeliveryReport, Report, StepStarted
+from .slow_steps import reporting_slow_steps
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -91,7 +92,8 @@ class WorkflowView(View):
 
     def _answer(self, request: Request) -> Answer:
         broker = get_broker()
-        report = handle(self, request, Environment(broker, _once, lambda started: signals.record([started])))
+        with reporting_slow_steps() as on_start:
+            report = handle(self, request, Environment(broker, _once, on_start))
         reports: list[Report] = [report]
         if report.ending and not broker.reports_endings:
             reports.append(report.ending)

@@ -1,5 +1,6 @@
 """Picks the messages that start next, and leases them."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -55,54 +56,8 @@ def survey(sql: SQL, capacity: Capacity, scope: Scope) -> Survey:
     return Survey({lane: due for lane, due in zip(lanes, dues, strict=True) if due is not None}, backlog)
 
 
-def lease_due(
-    ledger: Ledger, capacity: Capacity, scope: Scope, freed_keys: Collection[str], worker_id: str
-) -> list[EngineMessage]:
-    """Lease the oldest messages that are due and that flow control admits."""
-    arrivals, woken_keys = _arrivals(ledger, capacity, scope)
-    keys = {*freed_keys, *woken_keys, *(message.flow_key for message in arrivals if message.flow_key)}
-    gates = flow.open_gates(ledger, keys)
-    for message in arrivals:
-        if message.flow_key in gates:
-            gates[message.flow_key].configure(message)
-
-    free, leased, full = dict(capacity), [], {}
-    candidates = arrivals + [
-        held for gate in gates.values() for held in _backlog(ledger, gate, capacity, scope)
-    ]
-    for message in sorted(candidates, key=lambda message: (message.due, message.id)):
-        gate = gates.get(message.flow_key or "")
-        if gate and gate.room <= 0:
-            if message.state == State.READY:
-                full[gate.key.key] = gate
-        elif free[message.lane] > 0 and (gate or not message.flow_key):
-            if gate:
-                gate.admit()
-            free[message.lane] -= 1
-            leased.append(message)
-
-    expiry = ledger.now + conf.LEASE
-    for message in leased:
-        message.state, message.due, message.lease = State.LEASED, expiry, new_id(worker_id)
-    ledger.sql.update(leased, ("state", "due", "lease"))
-    for gate in full.values():
-        flow.hold_back(ledger, gate)
-    flow.close_gates(ledger, gates.values())
-    return leased
-
-
-def to_claims(ledger: Ledger, messages: list[EngineMessage], cache: HistoryCache) -> list[Claim]:
-    runs = dict(ledger.runs)
-    if missing := {message.run for message in messages} - runs.keys():
-        runs.update((run.id, run) for run in ledger.sql.select(EngineRun, id__in=missing))
-    histories = cache.read(ledger.sql, [(message.run, message.position) for message in messages])
-    return [
-        Claim(message, runs[message.run], history, ledger.now)
-        for message, history in zip(messages, histories, strict=True)
-    ]
-
-
-def _arrivals(ledger: Ledger, capacity: Capacity, scope: Scope) -> tuple[list[EngineMessage], list[str]]:
+def find_due(ledger: Ledger, capacity: Capacity, scope: Scope) -> tuple[list[EngineMessage], list[str]]:
+    """The oldest messages that are due, and the keys whose backlog can move."""
     sql, now = ledger.sql, ledger.now
     next_up = survey(sql, capacity, scope)
     messages = []
@@ -116,6 +71,73 @@ def _arrivals(ledger: Ledger, capacity: Capacity, scope: Scope) -> tuple[list[En
         return messages, []
     woken = sql.select(EngineKey, wake_at__lte=now, order=("wake_at",), limit=sum(capacity.values()))
     return messages, [key.key for key in woken]
+
+
+def lease(
+    ledger: Ledger,
+    capacity: Capacity,
+    scope: Scope,
+    worker_id: str,
+    *,
+    handed_on: list[EngineMessage],
+    due: list[EngineMessage],
+    keys: Collection[str],
+) -> list[EngineMessage]:
+    """Lease as many messages as there is room for: in this worker, and under their keys.
+
+    ``handed_on`` are not in the queue yet. They go first, unless their key has a backlog. ``keys`` are
+    those whose backlog may be able to move.
+    """
+    arrivals = handed_on + due
+    gates = flow.open_gates(ledger, {*keys, *(message.flow_key for message in arrivals if message.flow_key)})
+    for message in arrivals:
+        if message.flow_key in gates:
+            gates[message.flow_key].configure(message)
+    backlogs = {name: _backlog(ledger, gate, capacity, scope) for name, gate in gates.items()}
+    first = {message.id for message in handed_on if not backlogs.get(message.flow_key or "")}
+    candidates = arrivals + [message for backlog in backlogs.values() for message in backlog]
+    candidates.sort(key=lambda message: (message.id not in first, message.due, message.id))
+    leased, full = _admit(candidates, gates, capacity)
+
+    expiry, new = ledger.now + conf.LEASE, {message.id for message in handed_on}
+    for message in leased:
+        message.state, message.due, message.lease = State.LEASED, expiry, new_id(worker_id)
+    ledger.sql.insert(handed_on)
+    ledger.sql.update([message for message in leased if message.id not in new], ("state", "due", "lease"))
+    for gate in full:
+        flow.hold_back(ledger, gate)
+    flow.close_gates(ledger, gates.values())
+    return leased
+
+
+def _admit(
+    candidates: list[EngineMessage], gates: dict[str, flow.Gate], capacity: Capacity
+) -> tuple[list[EngineMessage], set[flow.Gate]]:
+    """The candidates that may start, and the gates that turned a newcomer away."""
+    free, admitted, full = Counter(capacity), [], set()
+    for message in candidates:
+        gate = gates.get(message.flow_key or "")
+        if gate and gate.room <= 0:
+            if message.state == State.READY:
+                full.add(gate)
+        # A key without a gate was pruned this instant, and will be made again by the next batch.
+        elif free[message.lane] > 0 and (gate or not message.flow_key):
+            if gate:
+                gate.admit()
+            free[message.lane] -= 1
+            admitted.append(message)
+    return admitted, full
+
+
+def to_claims(ledger: Ledger, messages: list[EngineMessage], cache: HistoryCache) -> list[Claim]:
+    runs = dict(ledger.runs)
+    if missing := {message.run for message in messages} - runs.keys():
+        runs.update((run.id, run) for run in ledger.sql.select(EngineRun, id__in=missing))
+    histories = cache.read(ledger.sql, [(message.run, message.position) for message in messages])
+    return [
+        Claim(message, runs[message.run], history, ledger.now)
+        for message, history in zip(messages, histories, strict=True)
+    ]
 
 
 def _backlog(ledger: Ledger, gate: flow.Gate, capacity: Capacity, scope: Scope) -> list[EngineMessage]:

@@ -92,17 +92,19 @@ def build_request(claim: Claim) -> Request:
         h.CONTENT_TYPE: h.JSON,
         h.RUN_ID: run.run_id,
         h.CREATED_AT: str(run.created_ms),
-        h.SDK_VERSION: h.PROTOCOL_VERSION,
     }
+    # To the Python SDK, this header means that the body is a history.
+    headers.pop(h.SDK_VERSION, None)
     if message.marker:
         headers[h.GUARD_MARKER] = "true"
     if message.kind == Kind.CALL_RESULT:
-        return Request(url, {**headers, **message.details}, history.own.data)
+        return Request(url, {**message.details, **headers}, history.own.data)
     if message.kind == Kind.FAILURE_CALLBACK:
         callback = run.failure_callback
         headers.update(h.forwarded(callback["headers"]))
         headers.update({h.IS_FAILURE: "true", h.IS_FAILURE_CALLBACK: "true", h.MESSAGE_ID: message.id})
         return Request(url if callback["url"] == run.url else callback["url"], headers, _failure_body(claim))
+    headers[h.SDK_VERSION] = h.PROTOCOL_VERSION
     if message.kind == Kind.TRIGGER:
         headers[h.UNKNOWN_SDK] = "true"
     return Request(url, headers, history=history)

@@ -10,7 +10,8 @@ from .. import clock
 from ..models import EngineMessage
 from ..models.sql import SQL
 from ..protocol import answers
-from ..reports import Report
+from ..protocol.history import RUN
+from ..reports import DeliveryReport, Report
 from . import claims
 from .claims import Capacity, Claim, Scope
 from .courier import Delivered
@@ -22,6 +23,10 @@ from .settlement import settle
 logger = logging.getLogger("workflow_app")
 
 State = EngineMessage.State
+
+# Seconds for which a run of quick steps keeps its thread: its next message is leased as it is published,
+# and its records wait to be written together. Then it queues behind older messages again.
+SLICE = 0.05
 
 _LOST = answers.refused(
     500, "WorkerLost", "The worker stopped renewing its lease during this attempt: it was killed, or froze."
@@ -35,7 +40,10 @@ class Batch:
     claims: list[Claim] = field(default_factory=list)
     # Outcomes whose run another transaction holds, to be offered again
     put_off: list[Delivered] = field(default_factory=list)
+    # Recorded with this batch, and to be announced
     reports: list[Report] = field(default_factory=list)
+    # Left for a later batch of the same slice
+    unrecorded: list[Report] = field(default_factory=list)
 
 
 class Dispatcher:
@@ -47,6 +55,8 @@ class Dispatcher:
         # Claimed, and not settled yet
         self.claims: set[Claim] = set()
         self._histories = HistoryCache()
+        self._unrecorded: list[Report] = []
+        self._slice_end = 0.0
 
     def dispatch(
         self, outcomes: Sequence[Delivered], capacity: Capacity, news: Sequence[Report] = ()
@@ -62,6 +72,9 @@ class Dispatcher:
             raise
         if renews:
             self.leases.renewed(ledger.now)
+        if ledger.now >= self._slice_end:
+            self._slice_end = ledger.now + SLICE
+        self._unrecorded = batch.unrecorded
         self.claims -= {each.claim for each in outcomes} - {each.claim for each in batch.put_off}
         self.claims.update(batch.claims)
         return batch
@@ -86,16 +99,39 @@ class Dispatcher:
             expired = claims.to_claims(ledger, self.leases.expired(ledger), self._histories)
             lost = [Delivered.from_outside(claim, _LOST, was_lost=True) for claim in expired]
         offered = [*outcomes, *lost]
-        put_off = self._settle(ledger, offered)
+        put_off = [each for each in self._settle(ledger, offered) if each not in lost]
+
+        run_pks = {each.claim.run.id for each in outcomes}
+        in_slice = ledger.now < self._slice_end and bool(capacity) and not renews
+        handed_on = ledger.take_due(run_pks) if in_slice else []
         ledger.flush()
+        self._remember_histories(ledger)
+        # If every thread that came free goes on with its run, there is nothing to look for in the queue.
+        goes_straight_on = bool(handed_on) and len(handed_on) == len(outcomes)
+        due, woken = ([], []) if goes_straight_on else claims.find_due(ledger, capacity, self.scope)
+        keys = {*woken, *(key for each in offered if (key := each.claim.message.flow_key))}
+        with ledger.sql.together():
+            leased = claims.lease(
+                ledger, capacity, self.scope, self.leases.worker_id, handed_on=handed_on, due=due, keys=keys
+            )
+        batch = Batch(claims.to_claims(ledger, leased, self._histories), put_off)
+
+        reports = [*self._unrecorded, *ledger.reports]
+        if (
+            goes_straight_on
+            and {message.run for message in leased} == run_pks
+            and all(map(_is_routine, reports))
+        ):
+            batch.unrecorded, ledger.reports = reports, []
+        else:
+            batch.reports = ledger.reports = reports
+        return batch
+
+    def _remember_histories(self, ledger: Ledger) -> None:
         self._histories.add(ledger.written_entries)
         for run in ledger.runs.values():
             if not run.is_live:
                 self._histories.forget(run.id)
-        freed_keys = {key for each in offered if (key := each.claim.message.flow_key)}
-        leased = claims.lease_due(ledger, capacity, self.scope, freed_keys, self.leases.worker_id)
-        own = [each for each in put_off if each not in lost]
-        return Batch(claims.to_claims(ledger, leased, self._histories), own, ledger.reports)
 
     def _settle(self, ledger: Ledger, outcomes: list[Delivered]) -> list[Delivered]:
         if not outcomes:
@@ -118,3 +154,10 @@ class Dispatcher:
                 except Busy:
                     put_off.append(delivered)
         return put_off
+
+
+def _is_routine(report: Report) -> bool:
+    """Whether it only says that a single step went well, which the run's next history says too."""
+    if not isinstance(report, DeliveryReport) or report.warnings or not report.answer.ok:
+        return False
+    return report.step is not None and report.step.group_size == 1 and report.step.kind == RUN

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import clock
 from ..models import EngineKey, EngineMessage
+from ..models.sql import build
 from .ledger import Ledger
 
 State = EngineMessage.State
@@ -77,7 +78,7 @@ def open_gates(ledger: Ledger, names: Collection[str]) -> dict[str, Gate]:
     if not names:
         return {}
     ordered = sorted(names)
-    ledger.sql.insert([EngineKey(name) for name in ordered], if_absent=True)
+    ledger.sql.insert([build(EngineKey, key=name) for name in ordered], if_absent=True)
     keys = ledger.sql.select(EngineKey, key__in=ordered, order=("key",), lock="wait")
     running = ledger.sql.count_by(EngineMessage, "flow_key", flow_key__in=ordered, state=State.LEASED)
     ledger.now = clock.now()  # a rate's window must not open before the wait for the locks was over

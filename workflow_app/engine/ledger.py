@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import clock, signals
+from ..conf import conf
 from ..database import writing
 from ..models import EngineEntry, EngineEvent, EngineMessage, EngineRun
-from ..models.sql import SQL
+from ..models.sql import SQL, build
 from ..protocol.history import Entry, to_base64
 from ..protocol.settings import StepSettings
 from ..reports import Report
@@ -79,7 +80,9 @@ class Ledger:
         return self.copy(run, Entry(new_id("msg_"), to_base64(body), call_type), self.now)
 
     def copy(self, run: EngineRun, entry: Entry, created_at: float) -> Entry:
-        row = EngineEntry(run.id, run.entry_count, entry.message_id, entry.call_type, entry.body, created_at)
+        row = build(
+            EngineEntry, run=run.id, position=run.entry_count, created_at=created_at, **entry._asdict()
+        )
         self._entries.append(row)
         run.entry_count += 1
         run.size += entry.size
@@ -89,7 +92,8 @@ class Ledger:
     def enqueue(self, run: EngineRun, kind: str, settings: StepSettings, **fields: Any) -> EngineMessage:
         """Queue a message: by default for the run's newest entry, and due now."""
         goes_on = run.is_live or kind == Kind.FAILURE_CALLBACK
-        message = EngineMessage(
+        message = build(
+            EngineMessage,
             **{"position": run.entry_count - 1, "due": self.now, **fields},
             id=new_id("msg_"),
             run=run.id,
@@ -111,18 +115,30 @@ class Ledger:
     def remove(self, message: EngineMessage) -> None:
         self._done_messages.append(message.id)
 
+    def take_due(self, run_pks: Collection[str]) -> list[EngineMessage]:
+        """Take over these live runs' new messages that are due at once. The caller must insert them."""
+        due = [
+            message
+            for message in self._new_messages
+            if message.run in run_pks and self.runs[message.run].is_live and message.due <= self.now
+        ]
+        taken = {message.id for message in due}
+        self._new_messages = [message for message in self._new_messages if message.id not in taken]
+        return due
+
     def flush(self) -> None:
         """Write what has gathered. Call it before a query that must see the changes."""
         sql, new = self.sql, self._new_runs
-        # Endings come first: they free the run ids that new runs may take.
-        sql.update([run for run in self._changed.values() if run.id not in new], _FATE)
-        sql.update([run for run in self._grown.values() if run.id not in new], _PROGRESS)
-        sql.insert(list(new.values()))
-        sql.insert(self._entries)
-        if self._done_messages:
-            sql.delete(EngineMessage, id__in=self._done_messages)
-        sql.update(self._changed_messages, _ATTEMPT)
-        sql.insert(self._new_messages)
+        with sql.together():
+            # Endings come first: they free the run ids that new runs may take.
+            sql.update([run for run in self._changed.values() if run.id not in new], _FATE)
+            sql.update([run for run in self._grown.values() if run.id not in new], _PROGRESS)
+            sql.insert(list(new.values()))
+            sql.insert(self._entries)
+            if self._done_messages:
+                sql.delete(EngineMessage, id__in=self._done_messages)
+            sql.update(self._changed_messages, _ATTEMPT)
+            sql.insert(self._new_messages)
         self._clear_queue([run for run in self._changed.values() if not run.is_live])
         self.written_entries += self._entries
         self._reset()
@@ -134,15 +150,17 @@ class Ledger:
             waiting.exclude(kind=Kind.FAILURE_CALLBACK).update(state=State.PARKED)
         if closed := [run for run in ended if not run.is_open]:
             ids = [run.id for run in closed]
-            self.sql.delete(
-                EngineMessage, run__in=ids, state__ne=State.LEASED, kind__ne=Kind.FAILURE_CALLBACK
-            )
-            self.sql.delete(EngineEvent, owner__in=ids)
+            with self.sql.together():
+                self.sql.delete(
+                    EngineMessage, run__in=ids, state__ne=State.LEASED, kind__ne=Kind.FAILURE_CALLBACK
+                )
+                self.sql.delete(EngineEvent, owner__in=ids)
 
 
 @contextmanager
 def open_ledger(*, waits: bool = True) -> Iterator[Ledger]:
-    with writing():
+    # Others may be waiting for a dispatcher's locks, and must get them before their own leases run out.
+    with writing(idle_limit=None if waits else conf.LEASE / 2):
         ledger = Ledger(waits=waits)
         yield ledger
         ledger.flush()

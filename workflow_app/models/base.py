@@ -8,6 +8,7 @@ from django.db import models
 
 from ..conf import conf
 from ..protocol.settings import StepSettings, read_settings, settings_headers
+from ..protocol.values import loads
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -44,10 +45,10 @@ class JSONText(_TextField):
     _encode = json.JSONEncoder(separators=(",", ":")).encode
 
     def get_prep_value(self, value: Any) -> str:
-        return JSONText._encode(value)
+        return "{}" if value == {} else JSONText._encode(value)
 
     def from_db_value(self, value: str | None, *_: object) -> Any:
-        return None if value is None else json.loads(value)
+        return None if value is None else loads(value)
 
     def to_python(self, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value

@@ -25,6 +25,6 @@ def is_failure(out: str | None) -> bool:
 def read_outcome(name: str, out: str | None) -> Any:
     """The step's value. Raises ``StepFailed`` if a failure was recorded instead."""
     value = values.decode(out)
-    if is_failure(out):
+    if type(value) is dict and is_failure(out):
         raise StepFailed(name, value[_FAILED]["type"], value[_FAILED]["message"])
     return value

@@ -40,8 +40,15 @@ def dumps(value: object) -> str:
 
 def loads(text: str | bytes) -> Any:
     """Strict JSON. Every way to fail is a ``ValueError``."""
+    if not isinstance(text, str):
+        text = text.decode()
     try:
-        return _decoder.decode(text if isinstance(text, str) else text.decode())
+        # Replay reads every result anew, and looking for spaces around a small one costs more than reading it.
+        if text and text[0] > " " and text[-1] > " ":
+            value, end = _decoder.raw_decode(text)
+            if end == len(text):
+                return value
+        return _decoder.decode(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..models import Delivery, RecordedEntry, StepConfigDecision, WorkflowRun
 from ..models.records import to_datetime
+from ..models.sql import build
 from ..protocol import headers as h
 from ..protocol import values
 from ..protocol.decision import Decision
@@ -24,7 +25,8 @@ _KEPT_HEADERS = (
 
 def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | None) -> Delivery:
     request, answer, kind = report.request, report.answer, report.request.kind
-    row = Delivery(
+    row = build(
+        Delivery,
         run_id=run.pk,
         kind=kind.value,
         message_id=storable(request.message_id)[:255],
@@ -48,7 +50,8 @@ def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | No
 
 
 def decision_row(delivery: Delivery, decision: Decision) -> StepConfigDecision:
-    return StepConfigDecision(
+    return build(
+        StepConfigDecision,
         run_id=delivery.run_id,
         delivery_id=delivery.pk,
         step_number=delivery.step_number or 0,
@@ -78,7 +81,8 @@ def entry_rows(run: WorkflowRun, history: History) -> list[RecordedEntry]:
     for position, entry in enumerate(history.entries(run.entry_count), run.entry_count):
         message_id, body, call_type = redact_entry(entry, steps.get(position))
         rows.append(
-            RecordedEntry(
+            build(
+                RecordedEntry,
                 run_id=run.pk,
                 position=position,
                 message_id=message_id[:255],

@@ -98,16 +98,17 @@ class Writer:
 
     def _save(self, moved: list[Progress]) -> None:
         sql = self._sql
-        sql.update([each.run for each in moved], PROGRESS_FIELDS)
-        sql.update(self._started, ("first_message_id", "payload_json", "headers"))
-        sql.update(self._ended, ("result_json",))
-        sql.insert(self._entries)
-        steps = [step for each in moved for step in each.changed_steps.values()]
-        sql.update([step for step in steps if step.pk], _STEP_FIELDS)
-        sql.insert([step for step in steps if not step.pk])
-        decided = [(delivery, decision) for delivery, decision in self._deliveries if decision]
-        sql.insert([delivery for delivery, _ in self._deliveries], with_ids=bool(decided))
-        sql.insert([decision_row(delivery, decision) for delivery, decision in decided])
+        with sql.together():
+            sql.update([each.run for each in moved], PROGRESS_FIELDS)
+            sql.update(self._started, ("first_message_id", "payload_json", "headers"))
+            sql.update(self._ended, ("result_json",))
+            sql.insert(self._entries)
+            steps = [step for each in moved for step in each.changed_steps.values()]
+            sql.update([step for step in steps if step.pk], _STEP_FIELDS)
+            sql.insert([step for step in steps if not step.pk])
+            decided = [(delivery, decision) for delivery, decision in self._deliveries if decision]
+            sql.insert([delivery for delivery, _ in self._deliveries], with_ids=bool(decided))
+            sql.insert([decision_row(delivery, decision) for delivery, decision in decided])
         for each in moved:
             for report in each.late:
                 _add_late_attempt(each.run, report)

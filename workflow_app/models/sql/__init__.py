@@ -1,0 +1,225 @@
+"""The app's only raw SQL: the few statements that every delivery pays for.
+
+The ORM spends longer building such a statement, and its rows, than the database spends running it.
+Rows are ordinary model instances all the same, and everything off the hot path uses the ORM.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+from django.db import models
+from django.db.models.base import ModelState
+
+from ...database import connection
+from ..base import JSONText
+from . import statements
+from .statements import Lock, Shape
+
+M = TypeVar("M", bound=models.Model)
+
+# A model, the field whose least value is wanted, and lookups
+Least = tuple[type[models.Model], str, dict[str, Any]]
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=datetime.isoformat).encode
+
+
+def build(model: type[M], **values: Any) -> M:
+    """As ``model(**values)``, in a tenth of the time. Fields go by their attribute names."""
+    constants, factories = _defaults(model)
+    row = model.__new__(model)
+    row.__dict__ = {**constants, **values, "_state": ModelState()}
+    for name, factory in factories:
+        if name not in values:
+            row.__dict__[name] = factory()
+    return row
+
+
+@cache
+def _defaults(model: type[models.Model]) -> tuple[dict[str, Any], list[tuple[str, Callable[[], Any]]]]:
+    fields = statements.fields(model)
+    factories = [
+        (field.attname, field.default) for field in fields if field.has_default() and callable(field.default)
+    ]
+    return {field.attname: field.get_default() for field in fields}, factories
+
+
+class _Layout(NamedTuple):
+    """Some of a model's fields, and those of them whose values need converting."""
+
+    names: tuple[str, ...]
+    texts: list[tuple[int, JSONText]]
+    times: list[int]
+
+
+@cache
+def _layout(fields: tuple[Any, ...]) -> _Layout:
+    return _Layout(
+        tuple(field.attname for field in fields),
+        [(index, field) for index, field in enumerate(fields) if isinstance(field, JSONText)],
+        [index for index, field in enumerate(fields) if isinstance(field, models.DateTimeField)],
+    )
+
+
+class SQL:
+    """Lookups are spelled as in the ORM: exact, in, isnull, lt, lte, gt and gte, and also ne."""
+
+    def __init__(self) -> None:
+        self._connection: Any = connection()
+        self._vendor = self._connection.vendor
+        self._is_postgresql = self._vendor == "postgresql"
+        self._unsent: list[str] | None = None
+
+    def select(
+        self,
+        model: type[M],
+        *,
+        only: tuple[str, ...] = (),
+        order: tuple[str, ...] = (),
+        limit: int | None = None,
+        lock: Lock = "",
+        **lookups: Any,
+    ) -> list[M]:
+        shape, parameters = _where(lookups)
+        statement = statements.select(self._vendor, model, only, shape, order, limit, lock)
+        names, texts, times = _layout(statements.fields(model, only))
+        rows = []
+        for values in map(list, self._fetch(statement, parameters)):
+            for index, field in texts:
+                values[index] = field.from_db_value(values[index])
+            for index in times:
+                values[index] = self._aware(values[index])
+            row = model.__new__(model)
+            row.__dict__ = dict(zip(names, values, strict=True), _state=ModelState())
+            row._state.db, row._state.adding = self._connection.alias, False
+            rows.append(row)
+        return rows
+
+    def count_by(self, model: type[models.Model], field: str, **lookups: Any) -> dict[Any, int]:
+        shape, parameters = _where(lookups)
+        return dict(self._fetch(statements.count_by(self._vendor, model, field, shape), parameters))
+
+    def least(self, queries: Sequence[Least]) -> list[Any]:
+        """The answers to several queries for a least value, in one round trip."""
+        parts, parameters = [], []
+        for model, field, lookups in queries:
+            shape, own = _where(lookups)
+            parts.append(f"({statements.select(self._vendor, model, (field,), shape, (field,), 1, '')})")
+            parameters += own
+        return list(self._fetch(f"SELECT {', '.join(parts)}", parameters)[0])
+
+    def insert(self, rows: Sequence[M], *, with_ids: bool = False, if_absent: bool = False) -> None:
+        """``with_ids`` sets each row's automatic primary key."""
+        if not rows:
+            return
+        statement, fields = statements.insert(self._vendor, type(rows[0]), if_absent)
+        if not with_ids:
+            self._write(statement, fields, rows)
+        elif self._is_postgresql:
+            ids = self._fetch(f"{statement} RETURNING id", [self._document(fields, rows)])
+            for row, (pk,) in zip(rows, ids, strict=True):
+                row.pk = pk
+        else:
+            with self._connection.cursor() as cursor:
+                for row, parameters in zip(rows, self._values(fields, rows), strict=True):
+                    cursor.execute(statement, parameters)
+                    row.pk = cursor.lastrowid
+
+    def update(self, rows: Sequence[M], names: tuple[str, ...]) -> None:
+        if rows:
+            self._write(*statements.update(self._vendor, type(rows[0]), names), rows)
+
+    def set_unlocked(self, model: type[models.Model], field: str, value: Any, **lookups: Any) -> None:
+        """Set a field in the matching rows that no other transaction holds."""
+        shape, parameters = _where(lookups)
+        self._execute(statements.set_unlocked(self._vendor, model, field, shape), [value, *parameters])
+
+    def delete(self, model: type[models.Model], **lookups: Any) -> None:
+        shape, parameters = _where(lookups)
+        self._execute(statements.delete(self._vendor, model, shape), parameters)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """On PostgreSQL, send the block's writes in one round trip: with its next read, or at its end.
+
+        The ORM would overtake them, so it must not be used inside.
+        """
+        if not self._is_postgresql or self._unsent is not None:
+            yield
+            return
+        self._unsent = []
+        try:
+            yield
+            if self._unsent:
+                with self._connection.cursor() as cursor:
+                    cursor.execute(";".join(self._unsent))
+        finally:
+            self._unsent = None
+
+    def _execute(self, statement: str, parameters: Sequence[Any]) -> None:
+        if self._unsent is not None:
+            self._unsent.append(self._connection.ops.compose_sql(statement, parameters))
+            return
+        with self._connection.cursor() as cursor:
+            cursor.execute(statement, parameters)
+
+    def _fetch(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
+        with self._connection.cursor() as cursor:
+            if self._unsent:
+                cursor.execute(
+                    ";".join([*self._unsent, self._connection.ops.compose_sql(statement, parameters)])
+                )
+                self._unsent = []
+                while cursor.description is None:  # psycopg 3 has a result for each statement
+                    cursor.nextset()
+            else:
+                cursor.execute(statement, parameters)
+            return list(cursor.fetchall())
+
+    def _write(self, statement: str, fields: tuple[Any, ...], rows: Sequence[M]) -> None:
+        if self._is_postgresql:
+            self._execute(statement, [self._document(fields, rows)])
+            return
+        with self._connection.cursor() as cursor:
+            cursor.executemany(statement, self._values(fields, rows))
+
+    def _document(self, fields: tuple[Any, ...], rows: Sequence[M]) -> str:
+        """PostgreSQL takes a whole batch as one JSON parameter, far cheaper than one for each value."""
+        names = _layout(fields).names
+        return _to_json([dict(zip(names, values, strict=True)) for values in self._values(fields, rows)])
+
+    def _values(self, fields: tuple[Any, ...], rows: Sequence[M]) -> list[list[Any]]:
+        names, texts, times = _layout(fields)
+        table = list(map(list, map(attrgetter(*names), rows)))
+        for index, field in texts:
+            for values in table:
+                values[index] = field.get_prep_value(values[index])
+        if not self._is_postgresql:
+            adapt = self._connection.ops.adapt_datetimefield_value
+            for values in table:
+                for index in times:
+                    values[index] = adapt(values[index])
+        return table
+
+    def _aware(self, value: datetime | None) -> datetime | None:
+        """Only PostgreSQL's driver knows the time zone of what it reads."""
+        if value is None or self._is_postgresql:
+            return value
+        return value.replace(tzinfo=self._connection.timezone)
+
+
+def _where(lookups: dict[str, Any]) -> tuple[Shape, list[Any]]:
+    shape: list[tuple[str, int]] = []
+    parameters: list[Any] = []
+    for lookup, value in lookups.items():
+        if lookup.endswith("__isnull"):
+            shape.append((lookup, value))
+        else:
+            values = value if lookup.endswith("__in") else (value,)
+            shape.append((lookup, len(values)))
+            parameters.extend(values)
+    return tuple(shape), parameters
