@@ -1,0 +1,188 @@
+"""Runs this app and its peers alternately, and prints medians and ratios. Linux only.
+
+python -m tests.benchmarks [--rounds N] [--database sqlite|postgresql] [GROUP...]
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import venv
+from contextlib import ExitStack
+from pathlib import Path
+
+from ..support.postgres import Postgres
+from . import stub
+
+HERE = Path(__file__).parent
+PEERS = HERE.parent.parent / ".venv-bench"
+
+
+class Bench:
+    def __init__(self, database, rounds, resources):
+        self.database, self.rounds, self._numbers = database, rounds, itertools.count()
+        if database == "postgresql":
+            self._new_url = resources.enter_context(Postgres()).create_database
+        else:
+            folder = resources.enter_context(tempfile.TemporaryDirectory())
+            self._new_url = lambda name: f"sqlite:///{folder}/{name}.sqlite3"
+
+    def alternate(self, *sides, rounds=None):
+        """Measure each side in turn, again and again, each time in a new process on a new database."""
+        results = [[self._measure(*side) for side in sides] for _ in range(rounds or self.rounds)]
+        return [
+            {name: statistics.median(each[name] for each in side) for name in side[0]}
+            for side in zip(*results, strict=True)
+        ]
+
+    def _measure(self, module, scenario, arguments):
+        python = sys.executable if module == "ours" else PEERS / "bin" / "python"
+        command = [python, "-m", f"tests.benchmarks.{module}", scenario, json.dumps(arguments)]
+        environment = {**os.environ, "DATABASE_URL": self._new_url(f"bench{next(self._numbers)}")}
+        output = subprocess.run(
+            command, env=environment, stdout=subprocess.PIPE, check=True, timeout=1800
+        ).stdout
+        return json.loads(output.splitlines()[-1])
+
+    def row(self, work, unit, ours, other, name, target, *, lower_is_better=False):
+        ratio = other[unit] / ours[unit] if lower_is_better else ours[unit] / other[unit]
+        figures = f"{_number(ours[unit])} {unit} | {name}: {_number(other[unit])} | {ratio:.2f}×"
+        self._print(work, figures, f"{target}×" if target else "", target is None or ratio >= target)
+
+    def bound(self, work, unit, ours, limit):
+        self._print(work, f"{_number(ours[unit])} {unit} | |", f"under {limit}", ours[unit] < limit)
+
+    def _print(self, work, figures, target, is_met):
+        verdict = target and f"{target}, {'met' if is_met else '**missed**'}"
+        print(f"| {work} | {self.database} | {figures} | {verdict} |", flush=True)
+
+
+def _number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def ours(scenario, **arguments):
+    return "ours", scenario, arguments
+
+
+def dbos(scenario, **arguments):
+    return "peer_dbos", scenario, arguments
+
+
+def throughput(bench):
+    work = {"runs": 200, "steps": 10}
+    # Which number of threads suits DBOS depends on the machine, so it gets the best of several.
+    plain, limited, *peers = bench.alternate(
+        ours("throughput", **work),
+        ours("throughput", name="limited", **work),
+        *(dbos("throughput", threads=threads, **work) for threads in (1, 4, 16)),
+    )
+    peer = max(peers, key=lambda figures: figures["steps/s"])
+    bench.row(
+        "200 runs of 10 steps", "steps/s", plain, peer, "DBOS", 2 if bench.database == "sqlite" else 1.5
+    )
+    bench.row("The same, each step with settings", "steps/s", limited, plain, "without", 0.8)
+
+
+def latency(bench):
+    own, peer = bench.alternate(ours("latency"), dbos("latency"))
+    bench.row("Trigger to end of 3 steps", "ms", own, peer, "DBOS", 1, lower_is_better=True)
+    bench.bound("An idle worker's use of a core", "idle %", own, 2)
+
+
+def long_run(bench):
+    work = {"runs": 1, "steps": 1000}
+    own, peer = bench.alternate(ours("throughput", **work), dbos("throughput", threads=1, **work))
+    bench.row("One run of 1,000 steps", "steps/s", own, peer, "DBOS", 0.5)
+
+
+def view(bench):
+    with stub.server() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for recorded, record, targets in ((10, True, (8, None)), (1000, False, (None, 1.5))):
+            work = {"stub_url": f"http://127.0.0.1:{server.server_port}", "recorded": recorded}
+            own, *peers = bench.alternate(
+                ours("deliver", record=record, **work),
+                *(("peer_sdk", "deliver", {"as_shipped": shipped, **work}) for shipped in (True, False)),
+            )
+            title = f"A signed delivery after {recorded:,} steps, records {'on' if record else 'off'}"
+            for peer, name, target in zip(peers, ("SDK as shipped", "SDK, one client"), targets, strict=True):
+                bench.row(title, "ms", own, peer, name, target, lower_is_better=True)
+        server.shutdown()
+
+
+def limit(bench):
+    [own] = bench.alternate(ours("limited"))
+    bench.bound("100 steps of 100 ms under parallelism 5", "s", own, 2.2)
+
+
+def growth(bench):
+    work = {"runs": 200, "steps": 10}
+    cases = {
+        "2,000 runs of 10 steps": ours("throughput", runs=2000, steps=10),
+        "200 runs beside 250,000 ended ones": ours("throughput", ended=250_000, **work),
+        "200 runs beside 100,000 held messages": ours("throughput", held=100_000, **work),
+    }
+    plain, *grown = bench.alternate(ours("throughput", **work), *cases.values())
+    for title, own in zip(cases, grown, strict=True):
+        bench.row(title, "steps/s", own, plain, "200 runs alone", 0.8)
+
+
+def second_worker(bench):
+    if bench.database == "postgresql":
+        one, two = bench.alternate(*(ours("throughput", runs=1000, steps=10, processes=n) for n in (1, 2)))
+        bench.row("1,000 runs on two workers", "steps/s", two, one, "one worker", 1.05)
+
+
+def size(bench):
+    short, long, held = bench.alternate(
+        ours("storage", runs=40, steps=100),
+        ours("storage", runs=4, steps=1000),
+        ours("memory", runs=9100, steps=10),
+        rounds=1,
+    )
+    bench.row(
+        "Stored by runs of 1,000 steps", "bytes/step", long, short, "100 steps", 0.8, lower_is_better=True
+    )
+    bench.bound("A worker over 100,000 deliveries", "peak MB", held, 150)
+    bench.bound("The same, its last quarter", "late growth MB", held, 5)
+
+
+GROUPS = {
+    each.__name__: each for each in (throughput, latency, long_run, view, limit, growth, second_worker, size)
+}
+
+
+def install_peers():
+    if not PEERS.exists():
+        venv.create(PEERS, with_pip=True)
+    pip = [PEERS / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "-r", HERE / "requirements.txt"], check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "groups", nargs="*", metavar="GROUP", help=f"Of {', '.join(GROUPS)}. By default, all."
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--database", choices=["sqlite", "postgresql"], action="append")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - GROUPS.keys():
+        parser.error(f"unknown group {unknown.pop()!r}: choose from {', '.join(GROUPS)}")
+    install_peers()
+    print("| Work | Database | This app | Compared with | Ratio | Target |\n|-|-|-|-|-|-|")
+    for database in options.database or ["sqlite", "postgresql"]:
+        with ExitStack() as resources:
+            bench = Bench(database, options.rounds, resources)
+            for name in options.groups or GROUPS:
+                GROUPS[name](bench)
+
+
+if __name__ == "__main__":
+    main()

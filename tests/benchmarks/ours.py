@@ -1,0 +1,161 @@
+"""This app's side. The work is done by real ``workflow_worker`` processes at their defaults."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from io import BytesIO
+
+import django
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "tests.benchmarks.settings"
+django.setup()
+
+from django.conf import settings  # noqa: E402
+from django.core.handlers.wsgi import WSGIRequest  # noqa: E402
+from django.core.management import call_command  # noqa: E402
+from django.db import connection  # noqa: E402
+from django.db.models import Max  # noqa: E402
+from django.urls import resolve  # noqa: E402
+
+from workflow_app import Client, FlowControl  # noqa: E402
+from workflow_app.models import EngineMessage, RunStep, WorkflowRun  # noqa: E402
+
+from ..support.crowds import add_ended_runs  # noqa: E402
+from . import measuring, stub  # noqa: E402
+
+TIMEOUT = 900
+
+
+@contextmanager
+def workers(count=1):
+    command = [sys.executable, "-m", "django", "workflow_worker", "--no-reload"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    processes = [subprocess.Popen(command, **pipes) for _ in range(count)]
+    try:
+        for process in processes:
+            assert process.stdout.readline(), "the worker did not start"
+        yield processes
+    finally:
+        for process in processes:
+            process.terminate()
+            process.communicate()
+
+
+def wait_until(condition, each_time=lambda: None):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "the runs did not end"
+        each_time()
+        time.sleep(0.25)
+
+
+def work_off(name, runs, steps, each_time=lambda: None):
+    """Queue runs that all fall due at one moment. Returns that moment, and the checked runs."""
+    began = time.time() + 0.5 + runs / 1500
+    Client().trigger_many(name, [steps] * runs, not_before=began, label="measured")
+    assert time.time() < began, "the runs fell due before all were queued"
+    pending = EngineMessage.objects.filter(state__in=["ready", "leased"])
+    measured = WorkflowRun.objects.filter(label_rows__name="measured")
+    wait_until(lambda: not pending.exists() and not measured.filter(ended_at=None).exists(), each_time)
+    assert measured.filter(state="succeeded", result_json=str(measuring.total(steps))).count() == runs
+    return began, measured
+
+
+def throughput(runs, steps, name="count", processes=1, ended=0, held=0):
+    if ended:
+        add_ended_runs(ended)
+    with workers(processes):
+        if held:
+            Client().trigger_many("count", [1] * held, flow_control=FlowControl("full", rate=1, period="7d"))
+            wait_until(lambda: not EngineMessage.objects.filter(state="ready").exists())
+        began, measured = work_off(name, runs, steps)
+    seconds = measured.aggregate(last=Max("ended_at"))["last"].timestamp() - began
+    return {"steps/s": runs * steps / seconds}
+
+
+def latency():
+    def ended_at(run_id):
+        run = WorkflowRun.objects.get(run_id=run_id)
+        assert run.result == measuring.total(3)
+        return run.ended_at.timestamp()
+
+    with workers() as [worker]:
+        time.sleep(1)
+        milliseconds = measuring.median_latency(lambda: Client().trigger("count", 3), ended_at)
+        return {"ms": milliseconds, "idle %": measuring.idle_cpu(worker.pid)}
+
+
+def limited():
+    """From the first step's start to the last one's end."""
+    with workers():
+        work_off("slow", 100, 1)
+    steps = list(RunStep.objects.filter(state="succeeded"))
+    assert len(steps) == 100
+    return {"s": (max(s.ended_at for s in steps) - min(s.started_at for s in steps)).total_seconds()}
+
+
+def memory(runs, steps):
+    samples = []
+    with workers() as [worker]:
+        work_off("count", runs, steps, lambda: samples.append(measuring.resident_megabytes(worker.pid)))
+    quarter = len(samples) // 4
+    return {
+        "peak MB": max(samples),
+        "late growth MB": max(samples[3 * quarter :]) - max(samples[: 3 * quarter]),
+    }
+
+
+def storage(runs, steps):
+    def size():
+        with connection.cursor() as cursor:
+            if connection.vendor == "postgresql":
+                cursor.execute("VACUUM FULL")
+                cursor.execute("SELECT pg_database_size(current_database())")
+            else:
+                cursor.execute("VACUUM")
+                cursor.execute("SELECT page_count * page_size FROM pragma_page_count(), pragma_page_size()")
+            return cursor.fetchone()[0]
+
+    before = size()
+    with workers():
+        work_off("count", runs, steps)
+    return {"bytes/step": (size() - before) / (runs * steps)}
+
+
+def deliver(stub_url, recorded, record):
+    """Each timed delivery is the next of a run whose earlier ones are recorded, as in production."""
+    settings.WORKFLOW = {
+        "QSTASH_URL": stub_url,
+        "QSTASH_TOKEN": "token",
+        "CURRENT_SIGNING_KEY": stub.KEY,
+        "BASE_URL": stub.BASE_URL,
+        "RECORD": record,
+    }
+    view, repeats = resolve("/count").func, 100
+
+    def environ(recorded, number):
+        headers, body = stub.delivery(recorded, f"wfr_{number}")
+        return {
+            **{f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()},
+            **{"REQUEST_METHOD": "POST", "PATH_INFO": "/count", "CONTENT_LENGTH": str(len(body))},
+            "wsgi.input": BytesIO(body.encode()),
+        }
+
+    def request(environ):
+        response = view(WSGIRequest(environ))
+        assert response.status_code == 200, response.content
+
+    for number in range(repeats + 5) if record else ():
+        request(environ(recorded - 1, number))
+    timed = [environ(recorded, number) for number in range(repeats + 5)]
+    milliseconds = measuring.median_call(lambda: request(timed.pop()), repeats)
+    stub.check_published(stub_url, recorded)
+    assert RunStep.objects.filter(number=recorded + 1, state="succeeded").exists() == record
+    return {"ms": milliseconds}
+
+
+if __name__ == "__main__":
+    call_command("migrate", "workflow_app", verbosity=0)
+    measuring.serve(throughput, latency, limited, memory, storage, deliver)

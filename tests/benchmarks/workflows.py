@@ -1,0 +1,31 @@
+import time
+
+from django.urls import path
+
+from workflow_app import FlowControl, StepSettings, WorkflowView
+
+LOOSE = StepSettings(FlowControl("loose", parallelism=1000), retries=2)
+FIVE = StepSettings(FlowControl("five", parallelism=5))
+
+
+class Count(WorkflowView):
+    settings = None
+
+    def workflow(self, context):
+        total = 0
+        for number in range(context.request_payload):
+            total += context.run("step", lambda: number, self.settings)  # noqa: B023
+        return total
+
+
+class Slow(WorkflowView):
+    def workflow(self, context):
+        context.run("step", lambda: time.sleep(0.1), FIVE)
+        return 0
+
+
+urlpatterns = [
+    path("count", Count.as_view(), name="count"),
+    path("limited", Count.as_view(settings=LOOSE), name="limited"),
+    path("slow", Slow.as_view(), name="slow"),
+]
