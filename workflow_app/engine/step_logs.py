@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..brokers.base import Json
+from ..exceptions import ProtocolError
 from ..models import EngineEntry, EngineMessage
 from ..protocol.history import (
     SLEEP_FOR,
@@ -69,11 +70,17 @@ def _describe(row: EngineEntry, record: StepRecord) -> Json:
         "createdAt": int(row.created_at * 1000),
     }
     if record.out is not None:
-        is_event = record.kind in (WAIT, WAIT_FOR_WEBHOOK)
-        step["out"] = from_base64(record.out).decode(errors="replace") if is_event else record.out
+        step["out"] = _event_data(record.out) if record.kind in (WAIT, WAIT_FOR_WEBHOOK) else record.out
     if record.timed_out:
         step["waitTimeout"] = True
     return step
+
+
+def _event_data(out: str) -> str:
+    try:
+        return from_base64(out).decode(errors="replace")
+    except ProtocolError:  # published through the API, by a sender that did not encode it
+        return out
 
 
 def _describe_next(message: EngineMessage, rows: Sequence[EngineEntry]) -> Json:
