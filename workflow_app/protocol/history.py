@@ -2,7 +2,9 @@
 
 from base64 import b64encode
 from binascii import a2b_base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..exceptions import ProtocolError
@@ -69,14 +71,12 @@ class StepRecord(NamedTuple):
 
 def read_entries(items: Any) -> list[Entry]:
     try:
-        entries = [
-            Entry(i.get("messageId") or "", i.get("body") or "", i.get("callType") or "") for i in items
-        ]
+        parts = [(i.get("messageId") or "", i.get("body") or "", i.get("callType") or "") for i in items]
     except (AttributeError, TypeError):
-        entries = []
-    if not entries or not all(type(part) is str for entry in entries for part in entry):
+        parts = []
+    if set(map(type, chain.from_iterable(parts))) != {str}:
         raise ProtocolError("A history must be a JSON list of {messageId, body, callType}.")
-    return entries
+    return list(map(Entry._make, parts))
 
 
 def write_entries(entries: Iterable[Entry]) -> list[dict[str, str]]:
@@ -95,7 +95,9 @@ def read_step(fields: Any, position: int = 0) -> StepRecord | None:
         return None
     if out is not None and type(out) is not str:
         out = values.dumps(out)
-    return StepRecord(number, name, kind, size, out, fields.get("waitTimeout") is True, is_plan, position)
+    return StepRecord._make(
+        (number, name, kind, size, out, fields.get("waitTimeout") is True, is_plan, position)
+    )
 
 
 def _read_json(entry: Entry) -> Any:
@@ -103,6 +105,15 @@ def _read_json(entry: Entry) -> Any:
         return values.loads(a2b_base64(entry.body))
     except ValueError:
         return None
+
+
+def _read_all_json(entries: Collection[Entry]) -> list[Any]:
+    """Parsed as one list, which takes half the time, unless an entry is malformed."""
+    with suppress(ValueError):
+        parsed: list[Any] = values.loads(b"[%b]" % b",".join([a2b_base64(entry.body) for entry in entries]))
+        if len(parsed) == len(entries):
+            return parsed
+    return [_read_json(entry) for entry in entries]
 
 
 class History:
@@ -130,14 +141,15 @@ class History:
         return cls(read_entries(items))
 
     def extend(self, entries: Sequence[Entry]) -> None:
-        for position, entry in enumerate(entries, self.length):
-            step = None
-            if position and entry.call_type == STEP:
-                if step := read_step(_read_json(entry), position):
-                    (self._plans if step.is_plan else self._results).setdefault(step.number, step)
-                else:
-                    self._damaged.append(position)
-            self._steps.append(step)
+        new = enumerate(entries, self.length)
+        steps = {position: entry for position, entry in new if position and entry.call_type == STEP}
+        self._steps.extend([None] * len(entries))
+        for position, fields in zip(steps, _read_all_json(steps.values()), strict=True):
+            self._steps[position] = step = read_step(fields, position)
+            if step:
+                (self._plans if step.is_plan else self._results).setdefault(step.number, step)
+            else:
+                self._damaged.append(position)
         self._entries.extend(entries)
         self.length = len(self._entries)
 

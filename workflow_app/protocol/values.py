@@ -30,6 +30,7 @@ def _refuse_constant(name: str) -> NoReturn:
 
 _encode = _Encoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _decoder = json.JSONDecoder(parse_constant=_refuse_constant)
+_scan = _decoder.scan_once  # type: ignore[attr-defined]
 
 
 def dumps(value: object) -> str:
@@ -43,11 +44,13 @@ def loads(text: str | bytes) -> Any:
     if not isinstance(text, str):
         text = text.decode()
     try:
-        # Replay reads every result anew, and looking for spaces around a small one costs more than reading it.
-        if text and text[0] > " " and text[-1] > " ":
-            value, end = _decoder.raw_decode(text)
-            if end == len(text):
-                return value
+        # Replay reads every result anew, and ``decode`` spends longer around a small one than on it.
+        value, end = _scan(text, 0)
+        if end == len(text):
+            return value
+    except (StopIteration, RecursionError):
+        pass
+    try:
         return _decoder.decode(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
