@@ -9,7 +9,7 @@ from ..brokers.results import Waiter
 from ..exceptions import UsageError
 from ..protocol import headers as h
 from ..protocol.durations import Duration, Moment
-from ..protocol.history import RUN
+from ..protocol.history import RUN, SLEEP_FOR, WAIT, WAIT_FOR_WEBHOOK
 from ..protocol.names import check_step_name
 from ..protocol.requests import Request
 from ..protocol.results import read_outcome
@@ -110,7 +110,9 @@ class WorkflowContext:
 
     def sleep(self, name: str, duration: Duration) -> None:
         """Let time pass before the next step. No thread or slot is held meanwhile."""
-        self._step(Sleep(name, duration))
+        # A duration such as `deadline - now()` stops being valid, so a replay must not look at it.
+        if not self._runner.recorded(name, SLEEP_FOR):
+            self._step(Sleep(name, duration))
 
     def sleep_until(self, name: str, when: Moment) -> None:
         """Keep the next step from starting before an aware datetime, or Unix seconds."""
@@ -145,6 +147,8 @@ class WorkflowContext:
 
     def wait_for_event(self, name: str, event_id: str, *, timeout: Duration = "7d") -> EventResult:
         """Wait until someone notifies ``event_id``, or ``timeout`` passes."""
+        if record := self._runner.recorded(name, WAIT):
+            return WaitForEvent.read(record)
         return self._step(WaitForEvent(name, event_id, timeout=timeout))
 
     def notify(
@@ -159,6 +163,8 @@ class WorkflowContext:
 
     def wait_for_webhook(self, name: str, webhook: Webhook, *, timeout: Duration = "7d") -> WebhookResult:
         """Wait for the next request to the webhook's URL. One that came early is kept."""
+        if record := self._runner.recorded(name, WAIT_FOR_WEBHOOK):
+            return WaitForWebhook.read(record)
         return self._step(WaitForWebhook(name, webhook, timeout=timeout))
 
     def invoke(
