@@ -121,3 +121,7 @@ class DeliveryReport:
 
 
 Report = RunQueued | RunEnded | StepStarted | DeliveryReport
+
+
+def address_of(report: Report) -> RunAddress:
+    return report.run if isinstance(report, RunQueued | RunEnded) else report.request.run

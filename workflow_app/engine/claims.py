@@ -78,7 +78,6 @@ def lease(
     capacity: Capacity,
     scope: Scope,
     worker_id: str,
-    *,
     handed_on: list[EngineMessage],
     due: list[EngineMessage],
     keys: Collection[str],

@@ -11,7 +11,7 @@ from ..models import EngineMessage
 from ..models.sql import SQL
 from ..protocol import answers
 from ..protocol.history import RUN
-from ..reports import DeliveryReport, Report
+from ..reports import DeliveryReport, Report, address_of
 from . import claims
 from .claims import Capacity, Claim, Scope
 from .courier import Delivered
@@ -42,8 +42,9 @@ class Batch:
     put_off: list[Delivered] = field(default_factory=list)
     # Recorded with this batch, and to be announced
     reports: list[Report] = field(default_factory=list)
-    # Left for a later batch of the same slice
+    # Left for a later batch
     unrecorded: list[Report] = field(default_factory=list)
+    renewed: bool = False
 
 
 class Dispatcher:
@@ -64,13 +65,11 @@ class Dispatcher:
         """Nothing changes if it raises, so the same outcomes can be offered again."""
         try:
             with open_ledger(waits=False) as ledger:
-                ledger.reports += news
-                renews = ledger.now >= self.leases.next_renewal
-                batch = self._work(ledger, outcomes, capacity, renews)
+                batch = self._work(ledger, outcomes, capacity, news)
         except BaseException:
             self._histories.clear()
             raise
-        if renews:
+        if batch.renewed:
             self.leases.renewed(ledger.now)
         if ledger.now >= self._slice_end:
             self._slice_end = ledger.now + SLICE
@@ -92,46 +91,59 @@ class Dispatcher:
         due = Q(state=State.READY, due__lte=clock.now())
         return messages.filter(due | Q(state__in=[State.LEASED, State.HELD])).exists()
 
-    def _work(self, ledger: Ledger, outcomes: Sequence[Delivered], capacity: Capacity, renews: bool) -> Batch:
-        lost = []
-        if renews:
-            self.leases.renew(ledger, self.claims)
-            expired = claims.to_claims(ledger, self.leases.expired(ledger), self._histories)
-            lost = [Delivered.from_outside(claim, _LOST, was_lost=True) for claim in expired]
-        offered = [*outcomes, *lost]
-        put_off = [each for each in self._settle(ledger, offered) if each not in lost]
+    def _work(
+        self, ledger: Ledger, outcomes: Sequence[Delivered], capacity: Capacity, news: Sequence[Report]
+    ) -> Batch:
+        renews = ledger.now >= self.leases.next_renewal
+        lost = self._renew(ledger) if renews else []
+        put_off = [each for each in self._settle(ledger, [*outcomes, *lost]) if each not in lost]
 
         run_pks = {each.claim.run.id for each in outcomes}
-        in_slice = ledger.now < self._slice_end and bool(capacity) and not renews
-        handed_on = ledger.take_due(run_pks) if in_slice else []
-        ledger.flush()
-        self._remember_histories(ledger)
+        handed_on = ledger.take_due(run_pks) if capacity and ledger.now < self._slice_end else []
         # If every thread that came free goes on with its run, there is nothing to look for in the queue.
-        goes_straight_on = bool(handed_on) and len(handed_on) == len(outcomes)
-        due, woken = ([], []) if goes_straight_on else claims.find_due(ledger, capacity, self.scope)
-        keys = {*woken, *(key for each in offered if (key := each.claim.message.flow_key))}
+        goes_straight_on = 0 < len(handed_on) == len(outcomes)
+        freed_keys = {key for each in (*outcomes, *lost) if (key := each.claim.message.flow_key)}
         with ledger.sql.together():
+            ledger.flush()
+            self._remember_histories(ledger)
+            due, woken = ([], []) if goes_straight_on else claims.find_due(ledger, capacity, self.scope)
             leased = claims.lease(
-                ledger, capacity, self.scope, self.leases.worker_id, handed_on=handed_on, due=due, keys=keys
+                ledger, capacity, self.scope, self.leases.worker_id, handed_on, due, {*freed_keys, *woken}
             )
-        batch = Batch(claims.to_claims(ledger, leased, self._histories), put_off)
+            batch = Batch(claims.to_claims(ledger, leased, self._histories), put_off, renewed=renews)
 
-        reports = [*self._unrecorded, *ledger.reports]
-        if (
-            goes_straight_on
-            and {message.run for message in leased} == run_pks
-            and all(map(_is_routine, reports))
-        ):
-            batch.unrecorded, ledger.reports = reports, []
+        earlier = [*self._unrecorded, *news]
+        is_routine = all(map(_is_routine, [*news, *ledger.reports]))
+        if goes_straight_on and is_routine and {message.run for message in leased} == run_pks:
+            batch.unrecorded = earlier + ledger.reports
         else:
-            batch.reports = ledger.reports = reports
+            ready, batch.unrecorded = self._split_by_lock(ledger, earlier)
+            batch.reports = ready + ledger.reports
+        ledger.reports = batch.reports
         return batch
+
+    def _renew(self, ledger: Ledger) -> list[Delivered]:
+        """Renew this worker's leases, and return the attempts that other workers have lost."""
+        self.leases.renew(ledger, self.claims)
+        expired = claims.to_claims(ledger, self.leases.expired(ledger), self._histories)
+        return [Delivered.from_outside(claim, _LOST, was_lost=True) for claim in expired]
 
     def _remember_histories(self, ledger: Ledger) -> None:
         self._histories.add(ledger.written_entries)
         for run in ledger.runs.values():
             if not run.is_live:
                 self._histories.forget(run.id)
+
+    def _split_by_lock(self, ledger: Ledger, reports: list[Report]) -> tuple[list[Report], list[Report]]:
+        """Those to record now, and those to keep: whoever holds a run may hold its record too."""
+        run_ids = [address_of(report).run_id for report in reports]
+        pks = {claim.run.run_id: claim.run.id for claim in self.claims if claim.run.run_id in run_ids}
+        ledger.lock(pks.values())
+        busy = {run_id for run_id, pk in pks.items() if pk not in ledger.runs}
+        return (
+            [report for report, run_id in zip(reports, run_ids, strict=True) if run_id not in busy],
+            [report for report, run_id in zip(reports, run_ids, strict=True) if run_id in busy],
+        )
 
     def _settle(self, ledger: Ledger, outcomes: list[Delivered]) -> list[Delivered]:
         if not outcomes:

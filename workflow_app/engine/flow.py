@@ -90,7 +90,7 @@ def hold_back(ledger: Ledger, gate: Gate) -> None:
     arrivals: dict[str, Any] = {"flow_key": gate.key.key, "state": State.READY, "due__lte": ledger.now}
     for latest in ledger.sql.select(EngineMessage, order=("-id",), limit=1, **arrivals):
         gate.configure(latest)
-    ledger.sql.set_unlocked(EngineMessage, "state", State.HELD, **arrivals)
+    ledger.sql.set(EngineMessage, "state", State.HELD, lock="skip", **arrivals)
     gate.key.has_backlog = True
 
 

@@ -139,22 +139,18 @@ class Ledger:
                 sql.delete(EngineMessage, id__in=self._done_messages)
             sql.update(self._changed_messages, _ATTEMPT)
             sql.insert(self._new_messages)
-        self._clear_queue([run for run in self._changed.values() if not run.is_live])
+            self._clear_queue([run for run in self._changed.values() if not run.is_live])
         self.written_entries += self._entries
         self._reset()
 
     def _clear_queue(self, ended: list[EngineRun]) -> None:
         """A leased message stays: its step keeps the slot until it returns."""
+        idle: dict[str, Any] = {"state__ne": State.LEASED, "kind__ne": Kind.FAILURE_CALLBACK}
         if resumable := [run.id for run in ended if run.is_open]:
-            waiting = EngineMessage.objects.filter(run__in=resumable, state__in=[State.READY, State.HELD])
-            waiting.exclude(kind=Kind.FAILURE_CALLBACK).update(state=State.PARKED)
-        if closed := [run for run in ended if not run.is_open]:
-            ids = [run.id for run in closed]
-            with self.sql.together():
-                self.sql.delete(
-                    EngineMessage, run__in=ids, state__ne=State.LEASED, kind__ne=Kind.FAILURE_CALLBACK
-                )
-                self.sql.delete(EngineEvent, owner__in=ids)
+            self.sql.set(EngineMessage, "state", State.PARKED, lock="wait", run__in=resumable, **idle)
+        if closed := [run.id for run in ended if not run.is_open]:
+            self.sql.delete(EngineMessage, run__in=closed, **idle)
+            self.sql.delete(EngineEvent, owner__in=closed)
 
 
 @contextmanager

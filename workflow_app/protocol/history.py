@@ -91,10 +91,15 @@ def read_step(fields: Any, position: int = 0) -> StepRecord | None:
     is_plan = not fields.get("stepId")
     number = target if is_plan else fields["stepId"]
     size, out = fields.get("concurrent") or 1, fields.get("out")
-    if not (type(number) is type(size) is int and type(name) is type(kind) is str and 0 < number < 2**31):
+    if not (type(number) is type(size) is int and type(name) is type(kind) is str):
+        return None
+    if not (0 < number < 2**31 and 0 < size < 2**31):
         return None
     if out is not None and type(out) is not str:
-        out = values.dumps(out)
+        try:
+            out = values.dumps(out)
+        except (ValueError, RecursionError):
+            return None
     return StepRecord._make(
         (number, name, kind, size, out, fields.get("waitTimeout") is True, is_plan, position)
     )
@@ -203,4 +208,4 @@ def requested_step(entry: Entry) -> int | None:
     """The step that a step-config request is for. ``None`` for any other entry."""
     fields = _read_json(entry) if entry.call_type == STEP_CONFIG else None
     target = fields.get("targetStep") if isinstance(fields, dict) else None
-    return target if isinstance(target, int) else None
+    return target if type(target) is int else None

@@ -133,10 +133,9 @@ class SQL:
         if rows:
             self._write(*statements.update(self._vendor, type(rows[0]), names), rows)
 
-    def set_unlocked(self, model: type[models.Model], field: str, value: Any, **lookups: Any) -> None:
-        """Set a field in the matching rows that no other transaction holds."""
+    def set(self, model: type[models.Model], field: str, value: Any, *, lock: Lock, **lookups: Any) -> None:
         shape, parameters = _where(lookups)
-        self._execute(statements.set_unlocked(self._vendor, model, field, shape), [value, *parameters])
+        self._execute(statements.set_field(self._vendor, model, field, shape, lock), [value, *parameters])
 
     def delete(self, model: type[models.Model], **lookups: Any) -> None:
         shape, parameters = _where(lookups)

@@ -79,8 +79,8 @@ def update(vendor: str, model: Model, names: tuple[str, ...]) -> tuple[str, Fiel
 
 
 @lru_cache(maxsize=256)
-def set_unlocked(vendor: str, model: Model, field: str, shape: Shape) -> str:
-    ids = select(vendor, model, ("id",), shape, (), None, "skip")
+def set_field(vendor: str, model: Model, field: str, shape: Shape, lock: Lock) -> str:
+    ids = select(vendor, model, ("id",), shape, (), None, lock)
     return f"UPDATE {_table(model)} SET {_quote(field)} = %s WHERE id IN ({ids})"
 
 

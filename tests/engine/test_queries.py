@@ -1,0 +1,130 @@
+"""What keeps the engine fast: how many statements a batch takes, and that each uses an index."""
+
+import re
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from workflow_app import FlowControl
+from workflow_app.engine.courier import carry
+from workflow_app.engine.dispatcher import SLICE, Dispatcher
+from workflow_app.models import Delivery, EngineMessage, RunStep
+from workflow_app.views import deliver
+
+from ..support.crowds import add_ended_runs
+
+
+@pytest.fixture
+def count(site):
+    def count(context):
+        steps, key = context.request_payload
+        limit = key and FlowControl(key, parallelism=100)
+        return [context.run("step", lambda: 1, flow_control=limit) for _ in range(steps)]
+
+    return site.serve(count)
+
+
+class Batches:
+    """A worker with ``threads`` threads, one batch at a time."""
+
+    def __init__(self, threads):
+        self._dispatcher, self._capacity = Dispatcher(), {"steps": threads, "calls": threads}
+        self.claims = []
+
+    def next(self):
+        """The batch's statements, without those that open and close transactions."""
+        outcomes = [carry(claim, deliver) for claim in self.claims]
+        with CaptureQueriesContext(connection) as captured:
+            self.claims = self._dispatcher.dispatch(outcomes, self._capacity).claims
+        sent = [query["sql"] for query in captured]
+        return [sql for sql in sent if not sql.startswith(("SAVEPOINT", "RELEASE", "SET", "BEGIN", "COMMIT"))]
+
+
+def statements_of_a_batch(site, count, runs, steps=5, key=None, pause=2 * SLICE):
+    run_ids = site.client.trigger_many(count, [[steps, key]] * runs)
+    batches = Batches(runs)
+    for _ in range(4):
+        site.now += pause
+        sent = batches.next()
+    assert len(batches.claims) == runs
+    site.client.cancel(*run_ids)
+    batches.next()
+    return sent
+
+
+def test_a_batch_takes_as_many_statements_for_twenty_runs_as_for_one(site, count):
+    one, twenty = (len(statements_of_a_batch(site, count, runs)) for runs in (1, 20))
+    assert one == twenty == {"sqlite": 14, "postgresql": 8}[connection.vendor]
+
+
+def test_quick_steps_go_straight_on_without_the_queue_or_the_records(site, count):
+    sent = statements_of_a_batch(site, count, runs=20, pause=0)
+    assert len(sent) == {"sqlite": 6, "postgresql": 3}[connection.vendor]
+
+
+def test_quick_steps_are_all_recorded_in_the_end(site, count):
+    site.client.trigger(count, [5, None])
+    batches = Batches(1)
+    batches.next()
+    while batches.claims:
+        batches.next()
+    assert list(RunStep.objects.values_list("state", "attempts")) == [("succeeded", 1)] * 5
+    assert Delivery.objects.count() == 6
+
+
+def test_a_run_of_quick_steps_gives_its_thread_up_after_a_slice(site, count):
+    first, second = site.client.trigger_many(count, [[50, None]] * 2)
+    batches, served = Batches(1), []
+    for pause in (0, 0, 0, 2 * SLICE):
+        site.now += pause
+        batches.next()
+        served += [claim.run.run_id for claim in batches.claims]
+    assert served == [first, first, first, second]
+
+
+def test_a_history_is_not_read_again_for_each_delivery(site, count):
+    sent = statements_of_a_batch(site, count, runs=1)
+    assert not [sql for sql in sent if re.search(r'FROM "\w+_engineentry"', sql)]
+
+
+def test_held_messages_leave_the_claim_query_in_one_batch(site, count):
+    site.client.trigger_many(count, [[1, None]] * 300, flow_control=FlowControl("busy", rate=1, period="1d"))
+    site.now += 1
+    other = site.client.trigger(count, [1, None])
+    batches = Batches(4)
+    batches.next()
+    assert EngineMessage.objects.filter(state="held").count() == 299
+    site.now += 1
+    batches.next()
+    assert other in [claim.run.run_id for claim in batches.claims]
+
+
+def test_no_statement_of_a_batch_scans_a_large_table(site, count):
+    site.client.trigger_many(count, [[1, None]] * 3000, flow_control=FlowControl("busy", rate=1, period="1d"))
+    site.settle()
+    add_ended_runs(3000)
+    site.client.trigger_many(count, [[2, "limited"]] * 3, flow_control=FlowControl("few", parallelism=1))
+    batches = Batches(2)
+    sent = batches.next()
+    while batches.claims:
+        site.now += 2 * SLICE
+        sent += batches.next()
+
+    plans = [(sql, explain(sql)) for batch in sent for sql in batch.split(";") if " WHERE " in sql]
+    assert len(plans) > 50
+    large = r"workflow_app_(enginemessage|enginerun|engineentry|workflowrun|runstep|delivery)\b"
+    assert [(sql, plan) for sql, plan in plans if re.search(f"(SCAN|Seq Scan on) {large}", plan)] == []
+    claims = [plan for sql, plan in plans if 'ORDER BY "due"' in sql]
+    assert claims
+    assert [
+        plan for plan in claims if not re.search("workflow_message_(due|key)", plan) or "TEMP B-TREE" in plan
+    ] == []
+
+
+def explain(sql):
+    # Django logs an executemany as "3 times: " and the statement with its placeholders.
+    sql = re.sub(r"^\d+ times: ", "", sql).replace("%s", "1") if connection.vendor == "sqlite" else sql
+    with connection.cursor() as cursor:
+        cursor.execute(f"{connection.ops.explain_query_prefix()} {sql}")
+        return "\n".join(str(row[-1]) for row in cursor.fetchall())
