@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 MANAGE := $(BIN)/python manage.py
 
-.PHONY: demo serve test test-postgres databases browser interop simulate soak bench package lint format migrate
+.PHONY: demo serve test test-postgres databases browser interop simulate soak bench package versions lint format migrate
 
 demo: migrate  ## A dozen checkouts at once, on the embedded engine
 	@$(MANAGE) demo
@@ -34,6 +34,12 @@ soak: $(READY)  ## Real workers under kills, freezes and database restarts
 
 bench: $(READY)  ## Side by side with DBOS and the official SDK
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+package: $(READY)  ## The wheel, installed in a new project as the README says
+	$(BIN)/pytest -q tests/package $(ARGS)
+
+versions:  ## The oldest and the newest Python and Django
+	.ci/versions
 
 lint: $(READY)
 	$(BIN)/ruff check .

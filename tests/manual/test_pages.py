@@ -1,0 +1,85 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import responses
+
+from project.shop.models import Product
+
+from .pages import PAGES, README, ROOT, python_code
+
+
+def examples(name):
+    namespace = {"__name__": f"docs.{name}"}
+    exec(python_code(ROOT / "docs" / f"{name}.md"), namespace)
+    return namespace
+
+
+def test_every_example_runs_and_its_tests_pass(tmp_path):
+    for page in PAGES:
+        (tmp_path / f"test_{page.stem.replace('-', '_')}.py").write_text(python_code(page))
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-c",
+        ROOT / "setup.cfg",
+        "-p",
+        "no:cacheprovider",
+        tmp_path,
+    ]
+    # Its own database: the one that this test run uses may be in use.
+    environment = {name: value for name, value in os.environ.items() if name != "DATABASE_URL"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES if f"](docs/{page.name}) |" not in README.read_text()] == []
+
+
+class TestWritingWorkflows:
+    @pytest.fixture
+    def page(self, site):
+        page = examples("workflows")
+        for name in ("Welcome", "Purchase", "Approval", "Export", "Onboarding"):
+            site.serve(page[name])
+        return page
+
+    def test_a_declined_purchase_is_compensated(self, site, page):
+        Product.objects.create(name="kettle", price=1, stock=1)
+        assert site.run("purchase", {"product": "kettle", "card": "declined"}).result == "Insufficient funds."
+        assert site.run("purchase", {"product": "kettle"}).result == "paid"
+
+    def test_an_approval_gets_its_event(self, site, page):
+        run_id = site.start("approval")
+        site.client.notify("approved", "yes", run_id=run_id)
+        assert site.finish(run_id).result == "yes"
+
+    def test_an_export_gets_its_callback(self, site, page, client, capsys):
+        run_id = site.start("export")
+        client.post(capsys.readouterr().out.split()[-1], "ready", content_type="text/plain")
+        assert site.finish(run_id).result == "ready"
+
+    @responses.activate
+    def test_onboarding_calls_and_invokes(self, site, page):
+        responses.post("https://crm.example/people", status=201)
+        assert site.run("onboarding", {"name": "Zoë"}).result == {"crm": 201, "welcomed": True}
+
+
+def test_the_step_settings_example_needs_no_extra_request(site):
+    log = site.run(site.serve(examples("step-settings")["Order"]))
+    assert (log.state, site.requests(log.run_id)) == ("succeeded", 1 + 2 + 2 * 2)

@@ -1,0 +1,8 @@
+import sys
+from pathlib import Path
+
+from .walk import follow_readme
+
+
+def test_the_walk_works_word_for_word(tmp_path):
+    follow_readme(tmp_path, Path(sys.executable).parent)
