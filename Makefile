@@ -9,7 +9,7 @@ demo: migrate  ## A dozen checkouts at once, on the embedded engine
 	@$(MANAGE) demo
 
 serve: migrate  ## The admin, with a worker and sample runs
-	@$(MANAGE) serve
+	@$(MANAGE) serve $(ARGS)
 
 test: $(READY)  ## On SQLite, or on DATABASE_URL
 	$(BIN)/pytest -q -n 3 $(ARGS)
