@@ -1,7 +1,7 @@
 """QStash, over its HTTP API."""
 
-import time
 from collections.abc import Callable, Sequence
+from time import sleep
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -156,7 +156,7 @@ class QStash(Broker):
             except BrokerError as error:
                 if error.is_refusal:
                     raise
-            time.sleep(pause)
+            sleep(pause)
         return self._attempt(method, path, headers, body)
 
     def _attempt(self, method: str, path: str, headers: h.Headers, body: bytes) -> Any:

@@ -118,8 +118,8 @@ def _start(
     values.check_size(len(payload), "The payload", conf.MAX_MESSAGE_SIZE)
     if not _dry_run(workflow, request, payload):
         return Reject().conclude(environment.broker, report)
-    headers = h.users_own(request.headers)
-    content_type = {h.CONTENT_TYPE: headers.pop(h.CONTENT_TYPE, "") or h.JSON}
+    headers = {name: value for name, value in h.users_own(request.headers).items() if value}
+    content_type = {h.CONTENT_TYPE: headers.pop(h.CONTENT_TYPE, h.JSON)}
     start = Start(request.url, settings.over(workflow.run_defaults()), headers, request.labels)
     environment.broker.publish([start.message(request.run.run_id, payload, {**content_type, **extra})])
     return answers.handled(request.run.run_id, "started")
