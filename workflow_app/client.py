@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from . import targets
 from .brokers import get_broker
-from .brokers.base import Filters, Json, Page
+from .brokers.base import Broker, Filters, Json, Page
 from .brokers.results import RUN_STATES, FailedRun, FlowKey, RunLog, Waiter, read_woken
 from .conf import MEGABYTE, conf
 from .exceptions import BrokerError
@@ -45,8 +45,10 @@ class TriggerOptions(RunOptions, total=False):
 class Client:
     """Inside a transaction, ``trigger`` and ``notify`` take effect only if it commits."""
 
-    def __init__(self) -> None:
-        self._broker = get_broker()
+    @property
+    def _broker(self) -> Broker:
+        # On each use, so that a client made at import follows the settings of a test.
+        return get_broker()
 
     def trigger(
         self,
@@ -57,9 +59,8 @@ class Client:
         **options: "Unpack[RunOptions]",
     ) -> str:
         """Start a run, and return its id. While a run with ``run_id`` is live, no second one starts."""
-        return self.trigger_many(target, [payload], run_ids=None if run_id is None else [run_id], **options)[
-            0
-        ]
+        run_ids = None if run_id is None else [run_id]
+        return self.trigger_many(target, [payload], run_ids=run_ids, **options)[0]
 
     def trigger_many(
         self,
@@ -80,6 +81,8 @@ class Client:
 
         ``progress`` is called with the size of each batch that the broker has taken.
         """
+        if isinstance(payloads, str | bytes | Mapping):  # each character or key would start a run
+            raise ValueError(f"trigger_many() takes a list of payloads, not {type(payloads).__name__}.")
         url, defaults = targets.resolve(target)
         settings = StepSettings(flow_control, retries, retry_delay).over(defaults)
         start = Start(url, settings, check_run_headers(headers), check_labels(label))

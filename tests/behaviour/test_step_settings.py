@@ -108,10 +108,10 @@ def test_nine_steps_in_a_row_the_first_eight_with_settings_cost_11_requests(site
 
 
 @pytest.mark.parametrize(
-    "settings", [RUN, StepSettings(retries=3), StepSettings(), StepSettings(retry_delay="  ")], ids=str
+    "own", [RUN, StepSettings(retries=3), StepSettings(), StepSettings(retry_delay="  ")], ids=str
 )
-def test_settings_that_the_run_has_already_cost_nothing(site, settings):
-    log = run(site, lambda context: context.run("work", Work(), settings))
+def test_settings_that_the_run_has_already_cost_nothing(site, own):
+    log = run(site, lambda context: context.run("work", Work(), own))
 
     assert site.requests(log.run_id) == 2
 

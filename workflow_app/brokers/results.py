@@ -8,6 +8,8 @@ from ..protocol import headers as h
 from ..protocol import values
 from ..protocol.answers import Answer
 from ..protocol.callbacks import joined_headers
+from ..protocol.history import RUN
+from ..protocol.results import is_failure
 from ..reports import RunState
 from .base import Json
 
@@ -72,13 +74,17 @@ class StepLog:
 
     @classmethod
     def read(cls, item: Json) -> "StepLog":
-        out = item.get("out")
+        out, state = item.get("out"), _STEP_STATES.get(item.get("state", ""), "running")
+        output = values.decode(out) if isinstance(out, str) else out
+        # To the broker, an exception that ``catch`` named is a result like any other.
+        if item.get("stepType") == RUN and isinstance(out, str) and is_failure(out):
+            state, [output] = "failed", output.values()
         return cls(
             item.get("stepId") or item.get("targetStep") or 0,
             item.get("stepName", ""),
             item.get("stepType", ""),
-            _STEP_STATES.get(item.get("state", ""), "running"),
-            values.decode(out) if isinstance(out, str) else out,
+            state,
+            output,
             _moment(item.get("createdAt")),
         )
 

@@ -9,6 +9,7 @@ from django.utils.encoding import iri_to_uri
 
 from ... import clock
 from ...conf import conf
+from ...exceptions import InvalidValue
 from ...protocol import headers as h
 from ...protocol import values
 from ...protocol.callbacks import Callback, listed_headers
@@ -98,7 +99,10 @@ class Call(RemoteStep[CallResult]):
             return b""
         if not isinstance(self.body, str | bytes):
             return values.encode(self.body, what, limit).encode()
-        data = self.body if isinstance(self.body, bytes) else self.body.encode()
+        try:
+            data = self.body if isinstance(self.body, bytes) else self.body.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidValue(f"{what} is not valid text: {error}. Pass bytes instead.") from None
         values.check_size(len(data), what, limit)
         return data
 

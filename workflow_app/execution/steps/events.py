@@ -39,7 +39,8 @@ class WaitStep(RemoteStep[T]):
 class WaitForEvent(WaitStep[EventResult]):
     kind = WAIT
 
-    def read(self, record: StepRecord) -> EventResult:
+    @staticmethod
+    def read(record: StepRecord) -> EventResult:
         return EventResult(values.decode(from_base64(record.out or "")), record.timed_out)
 
 

@@ -57,7 +57,8 @@ class WaitForWebhook(WaitStep[WebhookResult]):
             raise UsageError(f"Step {name!r} needs what create_webhook() returned, not {webhook!r:.80}.")
         super().__init__(name, webhook.event_id, timeout=timeout)
 
-    def read(self, record: StepRecord) -> WebhookResult:
+    @staticmethod
+    def read(record: StepRecord) -> WebhookResult:
         if record.timed_out:
             return WebhookResult(True, None)
         data = from_base64(record.out or "")
