@@ -17,3 +17,12 @@ def site(request, transactional_db, settings):
         pytest.skip("true of the embedded broker alone")
     with SiteOverHttp.running(settings) as site:
         yield site
+
+
+def test_this_site_sends_short_histories_and_has_long_ones_fetched(site):
+    @site.serve
+    def growing(context):
+        return context.run("grow", lambda: "x" * site.inline_history)
+
+    assert site.run(growing).state == "succeeded"
+    assert ([bool(report.request.body) for report in site.reports], site.fetches) == ([True, False], 1)

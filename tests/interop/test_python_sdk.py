@@ -8,6 +8,8 @@ import json
 
 import pytest
 
+from workflow_app.engine.courier import MAX_INLINE_HISTORY
+
 TEXT = "Привет, 世界 🎉"
 
 
@@ -98,3 +100,9 @@ def test_a_canceled_run_gets_no_more_requests(py, site, start):
 
     assert site.client.cancel(run_id) == 1
     assert (site.finish(run_id).state, py.requests()) == ("canceled", 2)
+
+
+def test_it_cannot_fetch_a_large_history_so_that_run_fails(py, site):
+    run = site.run(py.flow("sequence"), {"name": "x" * MAX_INLINE_HISTORY}, retries=0)
+
+    assert (run.state, "empty body" in run.error) == ("failed", True)

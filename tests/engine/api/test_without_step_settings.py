@@ -94,6 +94,28 @@ def test_call_and_invoke_keep_their_flow_control(site):
     assert (run.result - started, run.ended_at.timestamp() - started) == (60, 180)
 
 
+@pytest.mark.parametrize(("server", "result"), [(SiteWithoutStepSettings, False), (SiteOverHttp, True)])
+def test_a_step_can_tell_whether_the_server_applied_its_settings(transactional_db, settings, server, result):
+    def probe(context):
+        return context.run("probe", lambda: context.flow_control == GATED.flow_control, GATED)
+
+    with server.running(settings) as site:
+        assert site.run(site.serve(probe)).result is result
+
+
+@pytest.mark.parametrize(("retries", "attempts"), [(0, 1), (2, 0)])
+def test_in_strict_mode_no_step_gets_more_attempts_than_its_retries_allow(site, retries, attempts):
+    executed = []
+    site.configure(STRICT_STEP_SETTINGS=True)
+
+    @site.serve
+    def failing(context):
+        context.run("pay", lambda: executed.append("pay") or 1 / 0, retries=retries)
+
+    # The count so far is 0, which looks like a match for retries=0 and like none for any other.
+    assert (site.run(failing).state, len(executed)) == ("failed", attempts)
+
+
 def test_a_server_with_step_settings_gives_no_warning(transactional_db, settings, caplog):
     with SiteOverHttp.running(settings) as site:
         site.configure(STRICT_STEP_SETTINGS=True)
