@@ -1,0 +1,138 @@
+"""Deletes what the engine no longer needs, a short transaction at a time."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from django.db import reset_queries
+from django.db.models import Exists, F, Model, OuterRef, QuerySet
+
+from .. import clock
+from ..database import connection, writing
+from ..models import EngineEntry, EngineEvent, EngineKey, EngineMessage, EngineRun
+from .runs import DEDUPLICATION_WINDOW
+
+K = TypeVar("K")
+M = TypeVar("M", bound=Model)
+
+BATCH_LENGTH = 200
+
+_PARKED = EngineMessage.State.PARKED
+_FIELDS = ("run_id", "created_ms", "is_plain", "state", "ended_at", "dlq_id", "resumed_as", "parent")
+
+
+@dataclass(frozen=True)
+class Retention:
+    # Unix seconds. Only what ended before then is deleted.
+    cutoff: float
+    include_resumable: bool = False
+    dry_run: bool = False
+
+
+def has_tables() -> bool:
+    features = connection().features
+    return all(getattr(features, name) for name in EngineRun._meta.required_db_features)
+
+
+def batches(rows: QuerySet[M]) -> Iterator[list[M]]:
+    """Each batch is a query of its own, so that rows can be deleted in between."""
+    rest = rows = rows.order_by("pk")
+    while batch := list(rest[:BATCH_LENGTH]):
+        rest = rows.filter(pk__gt=batch[-1].pk)
+        yield batch
+        reset_queries()
+
+
+def spread(held: Collection[K], holders: Mapping[K, Collection[K]]) -> set[K]:
+    """The ``held`` runs, and every run that one of them holds, at any distance."""
+    found = set(held)
+    while more := {run for run, others in holders.items() if run not in found and found.intersection(others)}:
+        found |= more
+    return found
+
+
+def prune_runs(retention: Retention) -> Iterator[int]:
+    """Yields how many runs each batch had. Plain messages count as runs."""
+    for batch in batches(EngineRun.objects.filter(ended_at__lt=retention.cutoff).only(*_FIELDS)):
+        runs = _expired(batch, retention)
+        yield len(runs) if retention.dry_run or not runs else _delete(runs)
+
+
+def remaining_runs(run_ids: Collection[str], retention: Retention) -> list[EngineRun]:
+    """The runs of these ids that ``prune_runs`` has left or, in a dry run, would leave."""
+    if not has_tables():
+        return []
+    runs = list(EngineRun.objects.filter(run_id__in=run_ids).only(*_FIELDS))
+    gone = set(_expired(runs, retention)) if retention.dry_run else set()
+    return [run for run in runs if run not in gone]
+
+
+def prune_events(retention: Retention) -> Iterator[int]:
+    """Events that were kept for a run that never came."""
+    events = EngineEvent.objects.filter(
+        ~Exists(EngineRun.objects.filter(id=OuterRef("owner"))),
+        ~Exists(EngineRun.objects.filter(run_id=OuterRef("owner"), ended_at__isnull=True)),
+        created_at__lt=retention.cutoff,
+    )
+    return _prune_unused(events, retention)
+
+
+def prune_keys(retention: Retention) -> Iterator[int]:
+    """Flow-control keys that nothing uses. The next message under one makes it anew."""
+    keys = EngineKey.objects.filter(
+        ~Exists(EngineMessage.objects.filter(flow_key=OuterRef("key")).exclude(state=_PARKED)),
+        configured_at__lt=retention.cutoff,
+        # Forgetting a window that is still open would let more through than its rate.
+        window_start__lte=clock.now() - F("period"),
+    )
+    return _prune_unused(keys, retention)
+
+
+def _prune_unused(rows: QuerySet[M], retention: Retention) -> Iterator[int]:
+    for batch in batches(rows.only("pk")):
+        if retention.dry_run:
+            yield len(batch)
+            continue
+        with writing():
+            # Asked again under the lock: a worker may have taken one up since.
+            locked = rows.filter(pk__in=[row.pk for row in batch]).select_for_update(skip_locked=True)
+            count, _ = rows.filter(pk__in=list(locked.values_list("pk", flat=True))).delete()
+        yield count
+
+
+def _expired(runs: Sequence[EngineRun], retention: Retention) -> list[EngineRun]:
+    """A run is held by its parent, and by the run that resumes it: both still look it up."""
+    family = {run.id: run for run in runs}
+    added = list(runs)
+    while wanted := {pk for run in added for pk in (run.parent, run.resumed_as) if pk and pk not in family}:
+        added = list(EngineRun.objects.filter(id__in=wanted).only(*_FIELDS))
+        family.update((run.id, run) for run in added)
+    # An ended run may still have a step in flight, or its on_failure to come.
+    busy = EngineMessage.objects.filter(run__in=family).exclude(state=_PARKED).values_list("run", flat=True)
+    held = spread(
+        {*busy, *(run.id for run in family.values() if _may_go_on(run, retention))},
+        {run.id: (run.parent, run.resumed_as) for run in family.values()},
+    )
+    return [run for run in runs if run.id not in held and _is_old(run, retention)]
+
+
+def _may_go_on(run: EngineRun, retention: Retention) -> bool:
+    return run.is_open and not (retention.include_resumable and _is_old(run, retention))
+
+
+def _is_old(run: EngineRun, retention: Retention) -> bool:
+    deduplicates = run.is_plain and clock.now() - run.created_ms / 1000 < DEDUPLICATION_WINDOW
+    return run.ended_at is not None and run.ended_at < retention.cutoff and not deduplicates
+
+
+def _delete(runs: Sequence[EngineRun]) -> int:
+    successors = {run.id: run.resumed_as for run in runs}
+    with writing():
+        # It waits for no run, and leaves one that has been resumed since it was judged.
+        locked = EngineRun.objects.filter(id__in=successors).select_for_update(skip_locked=True)
+        pks = [pk for pk, successor in locked.values_list("id", "resumed_as") if successor == successors[pk]]
+        EngineMessage.objects.filter(run__in=pks).delete()
+        EngineEvent.objects.filter(owner__in=pks).delete()
+        EngineEntry.objects.filter(run__in=pks).delete()
+        EngineRun.objects.filter(id__in=pks).delete()
+    return len(pks)

@@ -1,0 +1,96 @@
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+from django.db import DatabaseError
+
+from ...protocol import headers as h
+from ...records.checking import Check, Finding, Problem, Tally, Verdict
+from ...records.export import BadExport
+from ...records.live import live_records
+from ..base import WorkflowCommand, argument, header
+from ..exports import find_exports, open_export
+
+WOULD_BREAK, NOT_EXAMINED = 1, 2
+
+
+class WouldBreak(CommandError):
+    pass
+
+
+class Command(WorkflowCommand):
+    help = (
+        "Replay every unfinished run against today's code, without executing a step. "
+        "Exits 1 if any would break, and 2 if some could not be examined."
+    )
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "exports",
+            nargs="*",
+            metavar="EXPORTS",
+            help="Check these exported runs, or folders of them, instead.",
+        )
+        parser.add_argument(
+            "--header",
+            action="append",
+            default=[],
+            type=argument(header),
+            help="'Name: value' of a header that the records do not keep. Repeatable.",
+        )
+
+    def execute(self, *args: Any, **options: Any) -> str | None:
+        # Whatever else stops the check must not read as a verdict on the code.
+        try:
+            return super().execute(*args, **options)
+        except WouldBreak:
+            raise
+        except (CommandError, DatabaseError) as error:
+            raise CommandError(str(error), returncode=NOT_EXAMINED) from error
+
+    def handle(self, *args: Any, exports: list[str], **options: Any) -> None:
+        check, shown = Check(h.check_headers(dict(options["header"]))), options["verbosity"] > 0
+        try:
+            if exports:
+                self._examine_files(check, find_exports(exports), shown)
+            else:
+                with self.progress("run", live_records().count(), shown=shown) as bar:
+                    check.examine_live_runs(bar.update)
+        finally:
+            for workflow, tally in sorted(check.workflows.items()):
+                self._show(workflow, tally)
+            # What was found before the broker failed still stands.
+            if broken := check.count(Verdict.BREAKS):
+                raise WouldBreak(
+                    f"{_runs(broken)} would break. Undo the change, or guard it with context.patched().",
+                    returncode=WOULD_BREAK,
+                )
+        if unexamined := check.count(Verdict.UNEXAMINED):
+            raise CommandError(f"{_runs(unexamined)} could not be examined.")
+        self.say(f"{_runs(check.count(Verdict.SAFE))} checked. None would break.", self.style.SUCCESS)
+
+    def _examine_files(self, check: Check, names: list[str], shown: bool) -> None:
+        with self.progress("file", len(names), shown=shown) as bar:
+            for name in names:
+                try:
+                    check.examine(open_export(name), name)
+                except BadExport as error:
+                    check.note("(unreadable files)", name, Finding(Verdict.UNEXAMINED, str(error)))
+                bar.update()
+
+    def _show(self, workflow: str, tally: Tally) -> None:
+        counts = ", ".join(f"{tally.counts[each]:,} {each.value}" for each in Verdict if tally.counts[each])
+        self.say(f"{workflow}: {counts}", self.style.MIGRATE_HEADING)
+        for problem in tally.problems.values():
+            verdict = problem.finding.verdict
+            style = self.style.ERROR if verdict is Verdict.BREAKS else self.style.WARNING
+            self.say(f"  {_runs(problem.count)} {verdict.value}: {_examples(problem)}", style)
+            self.say(f"    {problem.finding.message}")
+
+
+def _runs(count: int) -> str:
+    return f"{count:,} run{'' if count == 1 else 's'}"
+
+
+def _examples(problem: Problem) -> str:
+    rest = problem.count - len(problem.examples)
+    return ", ".join(problem.examples) + (f" and {rest:,} more" if rest else "")

@@ -1,0 +1,147 @@
+"""A recording as a file: JSON, versioned, and without credentials. docs/replay.md describes the format."""
+
+import hashlib
+import json
+import re
+from base64 import b64decode
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cache
+from types import UnionType
+from typing import Any, NoReturn, get_args, get_origin, get_type_hints
+
+from ..exceptions import ProtocolError, WorkflowError
+from ..protocol import values
+from ..protocol.history import (
+    CREATE_WEBHOOK,
+    WAIT_FOR_WEBHOOK,
+    Entry,
+    History,
+    StepRecord,
+    from_base64,
+    to_base64,
+)
+from ..protocol.names import full_run_id
+from ..protocol.requests import Kind
+from .recordings import RecordedDelivery, Recording
+
+FORMAT = "workflow_app.run"
+VERSION = 1
+
+_WEBHOOK_ID = re.compile(r"evt_[0-9a-f]{32}")
+_JSON_TYPES = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
+_KINDS = [kind.value for kind in Kind if kind is not Kind.PLAIN_START]
+
+
+class BadExport(WorkflowError):
+    """A file is no export that this version can read."""
+
+
+def write_export(recording: Recording) -> str:
+    """In ASCII, so that no shell or locale can change it on its way to a file."""
+    history = History(recording.entries)
+    disguise = _disguiser(history)
+    steps = {step.position: step for step in history.steps()}
+    entries = [
+        _disguise_entry(entry, steps.get(position), disguise)._asdict()
+        for position, entry in enumerate(recording.entries)
+    ]
+    document = {"format": FORMAT, "version": VERSION, **asdict(replace(recording, entries=[]))}
+    return disguise(json.dumps({**document, "entries": entries}, indent=1))
+
+
+def read_export(text: str, name: str) -> Recording:
+    """``name`` is what an error calls the file."""
+    again = "Export the run again with export_workflow_run."
+    try:
+        document = values.loads(text)
+    except ValueError as error:
+        raise BadExport(f"{name} is damaged or cut short: it is not JSON ({error}). {again}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise BadExport(f"{name} is not an exported run. Make one with export_workflow_run.")
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise BadExport(
+            f"{name} has format version {version}, but this app reads up to {VERSION}. Upgrade workflow_app."
+        )
+    try:
+        if type(version) is not int or version < 1:
+            _refuse("version", "a whole number above 0")
+        recording: Recording = _read(Recording, document, "")
+        _check(recording)
+    except (ValueError, ProtocolError) as error:
+        raise BadExport(f"{name} is damaged: {error} {again}") from None
+    return recording
+
+
+def _disguiser(history: History) -> Callable[[str], str]:
+    """Whoever has a webhook's URL can wake its run, so its secret part is replaced wherever it occurs."""
+    created = (step.out or "" for step in history.steps() if step.kind == CREATE_WEBHOOK)
+    secrets = {secret for out in created for secret in _WEBHOOK_ID.findall(out)}
+
+    def stand_in(match: re.Match[str]) -> str:
+        digest = hashlib.sha256(match[0].encode()).hexdigest()
+        return f"evt_redacted_{digest[:12]}" if match[0] in secrets else match[0]
+
+    return lambda text: _WEBHOOK_ID.sub(stand_in, text)
+
+
+def _disguise_entry(entry: Entry, step: StepRecord | None, disguise: Callable[[str], str]) -> Entry:
+    def inside(encoded: str) -> str:
+        return to_base64(disguise(from_base64(encoded).decode("latin-1")).encode("latin-1"))
+
+    # A webhook's request is encoded twice, and a proxy may have put the URL in its headers.
+    if step and step.out and step.kind == WAIT_FOR_WEBHOOK:
+        body = {**values.loads(entry.data), "out": inside(step.out)}
+        entry = entry._replace(body=to_base64(values.dumps(body).encode()))
+    return entry._replace(body=inside(entry.body))
+
+
+def _read(expected: Any, value: Any, place: str) -> Any:
+    """``value`` as the annotated type. Unknown fields are ignored, so that a version can gain some."""
+    origin, arguments = get_origin(expected), get_args(expected)
+    if origin is UnionType:  # always with None
+        return None if value is None else _read(arguments[0], value, place)
+    plain = origin or (expected if expected in _JSON_TYPES else dict)
+    if type(value) is not plain:
+        _refuse(place, _JSON_TYPES[plain])
+    if origin is list:
+        return [_read(arguments[0], item, f"{place}[{index}]") for index, item in enumerate(value)]
+    if origin is dict:
+        return {key: _read(arguments[1], item, f"{place}[{key!r:.80}]") for key, item in value.items()}
+    if expected in _JSON_TYPES:
+        return value
+    prefix = f"{place}." if place else ""
+    return expected(*(_read(hint, value.get(key), prefix + key) for key, hint in _hints(expected).items()))
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind)
+
+
+def _check(recording: Recording) -> None:
+    full_run_id(recording.run_id)
+    if not recording.entries:
+        _refuse("entries", "a list that begins with the payload")
+    for index, entry in enumerate(recording.entries):
+        try:
+            b64decode(entry.body, validate=True)
+        except ValueError:
+            _refuse(f"entries[{index}].body", "base64")
+    History(recording.entries).check()
+    for index, delivery in enumerate(recording.deliveries):
+        _check_delivery(delivery, f"deliveries[{index}]", len(recording.entries))
+
+
+def _check_delivery(delivery: RecordedDelivery, place: str, entry_count: int) -> None:
+    if delivery.kind not in _KINDS:
+        _refuse(f"{place}.kind", f"one of {', '.join(_KINDS)}")
+    if not 0 <= delivery.history_length <= entry_count:
+        _refuse(f"{place}.history_length", f"at most the number of entries, {entry_count}")
+    if delivery.body and not isinstance(values.decode(delivery.body.encode()), dict):
+        _refuse(f"{place}.body", "a callback's JSON")
+
+
+def _refuse(place: str, expected: str) -> NoReturn:
+    raise ValueError(f"{place} must be {expected}.")
