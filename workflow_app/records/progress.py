@@ -6,21 +6,36 @@ a step or a run that has ended stays as it ended.
 
 from collections.abc import Iterable
 from datetime import datetime
+from typing import NamedTuple
 
+from .. import clock
 from ..conf import conf
 from ..models import RunStep, WorkflowRun
 from ..models.records import to_datetime
+from ..models.sql import build
+from ..protocol import headers as h
 from ..protocol.history import StepRecord
 from ..protocol.requests import Kind, Request
 from ..protocol.results import is_failure
 from ..protocol.retries import retry_delay
 from ..protocol.values import storable
 from ..reports import DeliveryReport, RunEnded, RunState, StepReport, StepStarted, StepState
+from .redaction import redact_output
 from .rows import step_output
 
 Run, Step = WorkflowRun.State, RunStep.State
 
 _WITH_THE_BROKER = (Step.SLEEPING, Step.WAITING)
+
+
+class LoggedStep(NamedTuple):
+    """A step as the broker's log has it."""
+
+    record: StepRecord
+    state: str
+    at: float
+    subject: str = ""
+    due: float | None = None
 
 
 class Progress:
@@ -63,9 +78,10 @@ class Progress:
             run.stall = report.stall
             run.error = "" if report.answer.ok else storable(str(report.answer.error))
             if report.upcoming:
-                run.current_step, run.flow_key = storable(report.upcoming.name), report.upcoming.flow_key
+                run.current_step = storable(report.upcoming.name)
+                run.flow_key = report.upcoming.flow_key or _runs_key(request)
             elif report.step and report.step.state is StepState.SUCCEEDED:
-                run.current_step = run.flow_key = ""
+                run.current_step, run.flow_key = "", _runs_key(request)
         self._sum_up(due_at if is_latest else None)
 
     def attempted(self, report: DeliveryReport) -> StepReport | None:
@@ -92,6 +108,19 @@ class Progress:
         self._sum_up(None)
         return True
 
+    def catch_up(self, logged: Iterable[LoggedStep]) -> None:
+        """Add what the broker's log knows and no report has told."""
+        for record, state, seconds, subject, due in logged:
+            at, is_new = to_datetime(seconds), record.number > self.run.step_count
+            step = self._step(record, at)
+            if step and state == Step.SUCCEEDED:
+                self._close_by(step, record, max(at, step.queued_at))
+            elif step and (is_new or not step.attempts):
+                step.state, step.subject = state, storable(subject) or step.subject
+                step.due_at = to_datetime(due) if due else step.due_at
+        if self.changed_steps:
+            self._sum_up(to_datetime(clock.now()))
+
     def _read_history(self, request: Request, at: datetime) -> None:
         """Entries that are new to the records open and close steps, also those whose reports never came."""
         run, history = self.run, request.history
@@ -101,8 +130,7 @@ class Progress:
         for record in history.steps(run.entry_count):
             step = self._step(record, at)
             if step and not record.is_plan:
-                self._close(step, Step.FAILED if is_failure(record.out) else Step.SUCCEEDED, at)
-                step.output_json = step_output(record)
+                self._close_by(step, record, at)
         run.entry_count = max(run.entry_count, history.length)
 
     def _attempt_ended(self, attempt: StepReport, report: DeliveryReport, due_at: datetime) -> None:
@@ -121,7 +149,7 @@ class Progress:
             self._close(
                 step, Step.FAILED if is_failure(attempt.out) else Step.SUCCEEDED, to_datetime(report.ended_at)
             )
-            step.output_json = attempt.out or ""
+            step.output_json = redact_output(attempt.kind, attempt.out or "")
         elif attempt.state in (StepState.RETRYING, StepState.FAILED):
             if not is_stale and step.state not in _WITH_THE_BROKER:
                 step.state, step.due_at = Step.RETRYING, due_at
@@ -135,9 +163,12 @@ class Progress:
         if step is None:
             if known.number <= run.step_count:
                 return None
-            run.step_count = known.number
             queued_at = min(run.due_at or at, at) if known.group_size == 1 else at
-            step = self._open[known.number] = RunStep(run_id=run.pk, number=known.number, queued_at=queued_at)
+            # A group's plan steps come in any order, so the members before this one get their rows too.
+            for number in range(max(run.step_count, known.number - known.group_size) + 1, known.number + 1):
+                step = build(RunStep, run_id=run.pk, number=number, queued_at=queued_at)
+                self._open[number] = self.changed_steps[number] = step
+            run.step_count, step = known.number, self._open[known.number]
         step.name, step.kind, step.group_size = (
             storable(known.name),
             storable(known.kind)[:32],
@@ -148,11 +179,17 @@ class Progress:
         self.changed_steps[step.number] = step
         return step
 
+    def _close_by(self, step: RunStep, result: StepRecord, at: datetime) -> None:
+        self._close(step, Step.FAILED if is_failure(result.out) else Step.SUCCEEDED, at)
+        step.output_json = step_output(result)
+
     def _close(self, step: RunStep, state: str, at: datetime) -> None:
         step.state, step.ended_at = state, at
         if state == Step.SUCCEEDED and step.started_at is None:
             step.started_at = step.queued_at
         self.changed_steps[step.number] = self._open.pop(step.number)
+        if not (self._open or self.run.has_ended):
+            self.run.due_at = at
 
     def _sum_up(self, due_at: datetime | None) -> None:
         """The run is in the state of its busiest open step. ``due_at`` holds if it has none."""
@@ -170,3 +207,8 @@ class Progress:
         else:
             run.state, run.due_at = Run.RUNNING, due_at or run.due_at
         run.open_step_count = len(self._open)
+
+
+def _runs_key(request: Request) -> str:
+    """The run's own flow-control key, which only a delivery without a step's settings shows."""
+    return "" if request.marker else storable(request.headers.get(h.FLOW_CONTROL_KEY, ""))[:255]

@@ -6,7 +6,9 @@ from typing import Any
 from ..protocol import values
 from ..protocol.history import (
     CALL,
+    CREATE_WEBHOOK,
     FROM_CALLBACK,
+    NOTIFY,
     TO_CALLBACK,
     WAIT_FOR_WEBHOOK,
     Entry,
@@ -41,20 +43,40 @@ def redact_url(url: str) -> str:
 
 
 def redact_step(step: StepRecord) -> StepRecord:
-    """The results of a call and of a webhook hold another party's headers."""
-    if step.out and step.kind == CALL:
-        return step._replace(out=_redact_exchange(step.out))
-    if step.out and step.kind == WAIT_FOR_WEBHOOK:
-        data = from_base64(step.out).decode(errors="replace")
-        return step._replace(out=to_base64(_redact_exchange(data).encode()))
-    return step
+    out = step.out and redact_output(step.kind, step.out)
+    return step if out is step.out else step._replace(out=out)
+
+
+def redact_output(kind: str, out: str) -> str:
+    """A step's ``out`` without what the broker or a third party put in it. Users' own values stay."""
+    if kind == CALL:
+        return _redact_exchange(out)
+    if kind == WAIT_FOR_WEBHOOK:
+        return to_base64(_redact_exchange(from_base64(out).decode(errors="replace")).encode())
+    if kind in (CREATE_WEBHOOK, NOTIFY) and isinstance(fields := values.decode(out), dict):
+        if kind == CREATE_WEBHOOK:  # whoever has either can answer the webhook
+            return values.dumps({"webhookUrl": REDACTED, "eventId": REDACTED})
+        for reply in fields.get("notifyResponse") or []:
+            if isinstance(reply, dict) and isinstance(reply.get("waiter"), dict):
+                reply["waiter"] = _redact_waiter(reply["waiter"])
+        return values.dumps(fields)
+    return out
+
+
+def _redact_waiter(waiter: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "url": redact_url(str(waiter.get("url") or "")),
+        "deadline": waiter.get("deadline"),
+        "headers": redact_headers(waiter.get("headers") or {}),
+    }
 
 
 def redact_entry(entry: Entry, step: StepRecord | None) -> Entry:
     # Replay skips these, and they hold all that was sent to a third party.
     if entry.call_type in (TO_CALLBACK, FROM_CALLBACK):
         return entry._replace(body="")
-    if step is None or (redacted := redact_step(step)) is step:
+    # Replay needs a webhook as the workflow got it. No page shows entries, and an export disguises it.
+    if step is None or step.kind == CREATE_WEBHOOK or (redacted := redact_step(step)) is step:
         return entry
     fields = {**step_fields(step.number, step.name, step.kind, step.group_size), "out": redacted.out}
     return entry._replace(body=to_base64(values.dumps(fields).encode()))
@@ -77,5 +99,5 @@ def _redact_exchange(text: str) -> str:
         return text
     fields["header"] = redact_headers(fields["header"])
     if isinstance(fields.get("url"), str):
-        fields["url"] = redact_url(fields["url"])
+        fields["url"] = REDACTED  # a webhook's
     return values.dumps(fields)

@@ -1,0 +1,33 @@
+"""Runs in every state, for looking around the admin."""
+
+from django.db.models import F
+
+from workflow_app import Client
+
+from .models import Product
+from .orders import Cart
+from .restocking import Restock
+from .workflows import Checkout
+
+LABEL = "sample"
+CARDS = ["ok", "declined", "ok", "ok", "flaky", "ok", "broken"]
+
+
+def start() -> None:
+    stop()
+    Product.objects.filter(stock__lt=len(CARDS)).update(stock=F("stock") + 100)
+    client = Client()
+    for card in CARDS:
+        Checkout.trigger(Cart(card=card), label=[LABEL, f"card-{card}"])
+    for card in ("ok", "flaky"):
+        Checkout.trigger(Cart("samovar", card=card), label=[LABEL, "large-order"])
+    Checkout.trigger(Cart(quantity=1_000_000), label=LABEL)
+    Checkout.trigger(Cart(), label=LABEL, delay="1d")
+    client.cancel(Checkout.trigger(Cart(), label=LABEL, delay="1d"))
+    client.trigger_many(Restock, [{"ordered": True}, {}, {}, {}], label=LABEL)
+
+
+def stop() -> None:
+    """Cancel those that are live, so that their backlog holds up no later worker."""
+    client = Client()
+    client.cancel(*[log.run_id for log in client.logs(label=LABEL, state="running")])

@@ -1,0 +1,152 @@
+"""What an operator can do to a run. Each goes to the broker; the records follow."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from django import forms
+from django.contrib import messages
+from django.db.models import QuerySet
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
+
+from ..client import Client
+from ..models import RunStep, WorkflowRun
+from ..protocol import values
+from ..protocol.history import WAIT
+from ..records.refresh import refresh
+
+
+class Done(NamedTuple):
+    """``message`` goes to the operator and to the admin's log."""
+
+    message: str
+    level: int = messages.SUCCESS
+    # The run to show next, if it is another
+    run_id: str = ""
+
+
+class Action(ABC):
+    # Also names its permission, as in cancel_workflowrun
+    name: str
+    title: Any
+    consequence: Any
+
+    def __init__(self, run: WorkflowRun) -> None:
+        self.run = run
+
+    def is_possible(self) -> bool:
+        return True
+
+    def form(self, data: Any = None) -> forms.Form:
+        return forms.Form(data)
+
+    @abstractmethod
+    def perform(self, fields: dict[str, Any]) -> Done: ...
+
+    def _younger_namesakes(self) -> QuerySet[WorkflowRun]:
+        """The broker is given only an id, and takes the newest run that has it."""
+        return WorkflowRun.objects.filter(run_id=self.run.run_id, created_at__gt=self.run.created_at)
+
+
+class Cancel(Action):
+    name, title = "cancel", _("Cancel run")
+    consequence = _(
+        "No further step will start, and the run cannot be resumed. A step that is running is not "
+        "interrupted, nothing is undone, and on_failure is not called."
+    )
+
+    def is_possible(self) -> bool:
+        return not self.run.has_ended and not self._younger_namesakes().exists()
+
+    def perform(self, fields: dict[str, Any]) -> Done:
+        if Client().cancel(self.run.run_id):
+            return Done(gettext("Canceled the run."))
+        refresh(self.run)
+        return Done(gettext("The run had ended already, so nothing was canceled."), messages.WARNING)
+
+
+class Retry(Action):
+    def is_possible(self) -> bool:
+        failed = WorkflowRun.State.FAILED
+        return (
+            self.run.state == failed
+            and not WorkflowRun.objects.filter(origin=self.run).exists()
+            and not self._younger_namesakes().filter(state=failed).exists()
+        )
+
+
+class Resume(Retry):
+    name, title = "resume", _("Resume")
+    consequence = _("A new run goes on from the step that failed. Steps that succeeded do not run again.")
+
+    def perform(self, fields: dict[str, Any]) -> Done:
+        run_id = Client().resume(self.run.run_id)
+        return Done(gettext("Resumed as %s.") % run_id, run_id=run_id)
+
+
+class Restart(Retry):
+    name, title = "restart", _("Restart")
+    consequence = _("A new run starts with the same payload. Every step runs again, with its side effects.")
+
+    def perform(self, fields: dict[str, Any]) -> Done:
+        run_id = Client().restart(self.run.run_id)
+        return Done(gettext("Restarted as %s.") % run_id, run_id=run_id)
+
+
+class EventForm(forms.Form):
+    event = forms.ChoiceField(label=_("Event"))
+    data_text = forms.CharField(
+        label=_("Data"),
+        required=False,
+        widget=forms.Textarea({"rows": 6, "spellcheck": "false"}),
+        help_text=_('JSON, such as {"approved": true}. Leave it empty to send none.'),
+    )
+
+    def __init__(self, data: Any, events: list[str]) -> None:
+        super().__init__(data)
+        field: Any = self.fields["event"]
+        field.choices = [(event, event) for event in events]
+
+    def clean_data_text(self) -> Any:
+        text = self.cleaned_data["data_text"].removeprefix("\ufeff")
+        try:
+            return values.loads(text) if text else None
+        except ValueError as error:
+            message = gettext("This is not valid JSON: %s. Text needs double quotes.") % error
+            raise forms.ValidationError(message) from None
+
+
+class Notify(Action):
+    name, title = "notify", _("Send event")
+    consequence = _("The run stops waiting, and goes on with this data. No other run gets the event.")
+
+    def is_possible(self) -> bool:
+        return bool(self._events()) and not self._younger_namesakes().exists()
+
+    def form(self, data: Any = None) -> forms.Form:
+        return EventForm(data, self._events())
+
+    def perform(self, fields: dict[str, Any]) -> Done:
+        # The data stays out of the log, which more people may read.
+        event = fields["event"]
+        if Client().notify(event, fields["data_text"], run_id=self.run.run_id):
+            return Done(gettext("Sent the event “%s”.") % event)
+        message = gettext("The run was no longer waiting for “%s”. The event is kept for its next wait.")
+        return Done(message % event, messages.WARNING)
+
+    def _events(self) -> list[str]:
+        waits = RunStep.objects.filter(run=self.run, state=RunStep.State.WAITING, kind=WAIT)
+        return list(dict.fromkeys(waits.exclude(subject="").values_list("subject", flat=True)))
+
+
+class Refresh(Action):
+    name, title = "refresh", _("Refresh from broker")
+    consequence = _("The record is corrected to what the broker knows. The run itself does not change.")
+
+    def perform(self, fields: dict[str, Any]) -> Done:
+        if refresh(self.run):
+            return Done(gettext("Refreshed the record from the broker."))
+        return Done(gettext("The broker has no log of this run."), messages.WARNING)
+
+
+ACTIONS: list[type[Action]] = [Resume, Restart, Notify, Cancel, Refresh]

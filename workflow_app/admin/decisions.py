@@ -1,0 +1,76 @@
+"""Settings decisions, in plain sentences."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from django.utils.translation import gettext_lazy as _
+
+from ..models import StepConfigDecision
+from ..records.wording import limits
+
+Action, Route = StepConfigDecision.Action, StepConfigDecision.Route
+
+FIELDS = {"flow_control": _("flow control"), "retries": _("retries"), "retry_delay": _("retry delay")}
+
+_IN_FORCE = {
+    Route.RESULT: _("Ran with its settings, which came on the previous step's result."),
+    Route.PLAN: _("Ran with its settings, which came on its plan step."),
+    Route.REQUEST: _("Ran with its settings, which came by a step-config request."),
+    Route.RUN: _("Ran with its settings, which match the run's."),
+}
+_NOT_IN_FORCE = {
+    Action.ASK: _("Its delivery differed in %(fields)s, so it sent a step-config request and waited."),
+    Action.WARN: _("Ran with a warning: its delivery differed in %(fields)s."),
+    Action.FAIL: _("Was kept from running by STRICT_STEP_SETTINGS: its delivery differed in %(fields)s."),
+}
+_CAUSES = {
+    True: _("The broker had applied a step's settings, so they may have changed since they were sent."),
+    False: _("The broker did not apply the step's settings: it may lack support for them."),
+}
+
+
+class Setting(NamedTuple):
+    name: object
+    wanted: str
+    effective: str
+    differs: bool
+
+
+class Explained(NamedTuple):
+    decision: StepConfigDecision
+    sentence: str
+    settings: list[Setting]
+    # Each attempt decides anew.
+    times: int
+
+
+def explain(decisions: Iterable[StepConfigDecision]) -> list[Explained]:
+    def content(decision: StepConfigDecision) -> tuple[object, ...]:
+        return decision.step_number, decision.action, decision.route, decision.wanted, decision.effective
+
+    alike = (list(group) for _key, group in groupby(decisions, content))
+    return [Explained(group[0], _sentence(group[0]), _settings(group[0]), len(group)) for group in alike]
+
+
+def _sentence(decision: StepConfigDecision) -> str:
+    if decision.action == Action.EXECUTE:
+        return str(_IN_FORCE[Route(decision.route)])
+    fields = ", ".join(str(FIELDS[name]) for name in decision.differing.split(","))
+    sentence = _NOT_IN_FORCE[Action(decision.action)] % {"fields": fields}
+    return sentence if decision.action == Action.ASK else f"{sentence} {_CAUSES[decision.marker]}"
+
+
+def _settings(decision: StepConfigDecision) -> list[Setting]:
+    differing = decision.differing.split(",")
+    return [
+        Setting(title, _spell(decision.wanted[name]), _spell(decision.effective.get(name)), name in differing)
+        for name, title in FIELDS.items()
+        if name in decision.wanted
+    ]
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{value['key']} ({limits(value['parallelism'], value['rate'], value['period'])})"
+    return str(_("none") if value is None else value)

@@ -1,0 +1,124 @@
+"""The run list's filters. None reads the whole table to find its choices."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.utils.translation import gettext_lazy as _
+
+from .. import clock, targets
+from ..models import RunLabel, WorkflowRun
+from ..models.records import LIVE_STATES, to_datetime
+from ..protocol.values import storable
+from ..records.overdue import Watchdog
+
+Runs = QuerySet[WorkflowRun]
+Choices = Iterable[tuple[str, Any]]
+
+# Choices are drawn from this many of the newest rows.
+SAMPLE = 1000
+MAX_LABELS = 10
+DAY = 86400
+
+
+class RunFilter(admin.SimpleListFilter):
+    def choices_offered(self) -> Choices:
+        raise NotImplementedError
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        raise NotImplementedError
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
+        choices = dict(self.choices_offered())
+        if value := self.value():
+            choices.setdefault(value, value)
+        return list(choices.items())
+
+    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
+        value = self.value()
+        return self.narrow(queryset, storable(value)) if value else queryset
+
+
+class StateFilter(RunFilter):
+    title, parameter_name = _("state"), "state"
+
+    def choices_offered(self) -> Choices:
+        return WorkflowRun.State.choices
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        return runs.filter(state=value)
+
+
+class AttentionFilter(RunFilter):
+    title, parameter_name = _("attention"), "attention"
+
+    def choices_offered(self) -> Choices:
+        return [("overdue", _("overdue")), ("warnings", _("has warnings"))]
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        if value == "overdue":
+            return Watchdog().overdue(runs)
+        if value == "warnings":
+            # As a subquery it is read from its index, not by walking the table in the list's order.
+            return runs.filter(pk__in=WorkflowRun.objects.filter(warning_count__gt=0).values("pk"))
+        raise IncorrectLookupParameters
+
+
+class WorkflowFilter(RunFilter):
+    title, parameter_name = _("workflow"), "workflow"
+
+    def choices_offered(self) -> Choices:
+        recent = WorkflowRun.objects.order_by("-id").values_list("workflow", flat=True)[:SAMPLE]
+        return [(name, name) for name in sorted({*recent, *(each.name for each in targets.endpoints())})]
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        return runs.filter(workflow=value)
+
+
+class LabelFilter(RunFilter):
+    title, parameter_name = _("label"), "label"
+
+    def choices_offered(self) -> Choices:
+        recent = Counter(RunLabel.objects.order_by("-id").values_list("name", flat=True)[:SAMPLE])
+        return sorted((name, name) for name, _count in recent.most_common(MAX_LABELS))
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        return runs.filter(pk__in=RunLabel.objects.filter(name=value).values("run"))
+
+
+class CreatedFilter(RunFilter):
+    title, parameter_name = _("date"), "created"
+
+    # The lookup, and how many seconds ago
+    periods = {
+        "hour": (_("past hour"), "gte", 3600),
+        "day": (_("past 24 hours"), "gte", DAY),
+        "week": (_("past 7 days"), "gte", 7 * DAY),
+        "month": (_("past 30 days"), "gte", 30 * DAY),
+        "older": (_("older"), "lt", 30 * DAY),
+    }
+
+    def choices_offered(self) -> Choices:
+        return [(name, period[0]) for name, period in self.periods.items()]
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        if value not in self.periods:
+            raise IncorrectLookupParameters
+        _title, lookup, seconds = self.periods[value]
+        return runs.filter(**{f"created_at__{lookup}": to_datetime(clock.now() - seconds)})
+
+
+class KeyFilter(RunFilter):
+    """Offered only by the flow-control page's links."""
+
+    title, parameter_name = _("flow-control key"), "key"
+
+    def choices_offered(self) -> Choices:
+        return []
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        return runs.filter(state__in=LIVE_STATES, flow_key=value)

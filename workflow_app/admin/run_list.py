@@ -1,0 +1,98 @@
+"""The run list's queries, each bounded so that old runs do not slow it."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from django.contrib.admin.views.main import ChangeList
+from django.core.paginator import Paginator
+from django.db.models import Q
+from django.db.models.functions import Left
+from django.http import HttpRequest
+from django.utils.formats import number_format
+from django.utils.translation import gettext as _
+
+from ..models import RunLabel, WorkflowRun
+from ..models.records import LIVE_STATES
+from ..protocol.names import RUN_PREFIX
+from ..protocol.values import storable
+from ..records.overdue import Watchdog
+from .filters import Runs
+
+# Counting stops here.
+MAX_COUNT = 10_000
+# How many of the newest runs are searched for a part of an id, a label or a payload
+SEARCH_DEPTH = 20_000
+
+_COLUMNS = (
+    *("run_id", "workflow", "state", "current_step", "labels", "warning_count"),
+    *("created_at", "ended_at"),
+)
+
+
+def count(runs: Runs) -> int:
+    return runs.order_by().values("pk")[: MAX_COUNT + 1].count()
+
+
+def count_text(number: int) -> str:
+    text = number_format(min(number, MAX_COUNT), use_l10n=True, force_grouping=True)
+    return f"{text}+" if number > MAX_COUNT else text
+
+
+def search(runs: Runs, term: str) -> Runs:
+    """A whole id or label is found among all runs. Every other word must occur in a recent one."""
+    term, newest = storable(term.strip()), runs.order_by("-id").values_list("id", flat=True)
+    recent = newest.filter(id__gt=next(iter(newest[SEARCH_DEPTH : SEARCH_DEPTH + 1]), 0))
+    for word in term.split()[:10]:
+        recent = recent.filter(
+            Q(run_id__icontains=word) | Q(labels__icontains=word) | Q(payload_json__icontains=word)
+        )
+    matches = (
+        newest.filter(run_id__in=[term, RUN_PREFIX + term]),
+        newest.filter(id__in=RunLabel.objects.filter(name=term).values("run")),
+        recent,
+    )
+    return runs.filter(id__in={pk for each in matches for pk in each[: MAX_COUNT + 1]})
+
+
+class Tally(NamedTuple):
+    name: str
+    title: object
+    query: str
+    number: int
+
+    @property
+    def text(self) -> str:
+        return count_text(self.number)
+
+
+class BoundedPaginator(Paginator):  # type: ignore[type-arg]
+    @cached_property
+    def count(self) -> int:
+        return count(self.object_list)  # type: ignore[arg-type]
+
+
+class RunList(ChangeList):
+    def get_results(self, request: HttpRequest) -> None:
+        self.queryset = self.queryset.only(*_COLUMNS).annotate(error_start=Left("error", 200))
+        super().get_results(request)
+        if not (self.query or self.get_filters_params()):
+            self.full_result_count = self.result_count
+        self.count_text = count_text(self.result_count)
+        self.page_numbers = self.paginator.get_elided_page_range(self.page_num)
+
+        watchdog, runs = Watchdog(), self.root_queryset
+        page: list[Any] = list(self.result_list)
+        late = watchdog.overdue(runs.filter(pk__in=[run.pk for run in page])).values_list("pk", flat=True)
+        late_pks = set(late)
+        for run in page:
+            run.is_overdue = run.pk in late_pks
+
+        self.tallies = [
+            Tally(state, title, f"state={state}", count(runs.filter(state=state)))
+            for state, title in WorkflowRun.State.choices
+        ]
+        has_live = any(tally.number for tally in self.tallies if tally.name in LIVE_STATES)
+        self.lacks_worker = has_live and watchdog.lacks_worker
+        self.tallies.append(
+            Tally("overdue", _("overdue"), "attention=overdue", count(watchdog.overdue(runs)))
+        )

@@ -1,0 +1,225 @@
+"""The admin's pages for runs, and who may use them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from django.conf import settings
+from django.contrib import admin, messages
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.db import transaction
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.shortcuts import get_object_or_404
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, re_path, reverse
+from django.utils.html import format_html
+from django.utils.translation import gettext_lazy as _
+
+from ..client import Client
+from ..conf import conf
+from ..exceptions import WorkflowError
+from ..models import RunStep, WorkflowRun
+from ..protocol.durations import format_duration
+from ..protocol.values import storable
+from ..records import wording
+from . import filters, markup, run_list
+from .actions import ACTIONS, Action
+from .run_page import RunPage, with_previews
+
+if TYPE_CHECKING:
+    _ModelAdmin = admin.ModelAdmin[WorkflowRun]
+else:
+    _ModelAdmin = admin.ModelAdmin
+
+TEMPLATES = "admin/workflow_app/workflowrun"
+# What the broker or the settings can answer an operator with
+FAULTS = (WorkflowError, ImproperlyConfigured)
+
+
+class WorkflowRunAdmin(_ModelAdmin):
+    list_display = ("run", "state_badge", "workflow_name", "step", "label_links", "created", "took")
+    list_filter = (
+        *(filters.StateFilter, filters.AttentionFilter, filters.WorkflowFilter),
+        *(filters.LabelFilter, filters.CreatedFilter, filters.KeyFilter),
+    )
+    list_per_page = 50
+    search_fields = ("run_id",)
+    search_help_text = _(
+        "A whole run id or label is found anywhere; a part of one, or of a payload, "
+        "among the newest 20,000 runs that match the filters."
+    )
+    ordering = ("-id",)
+    actions = None
+    # Each of these would read the whole table.
+    sortable_by = ()
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+    paginator = run_list.BoundedPaginator
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: WorkflowRun | None = None) -> bool:
+        return False
+
+    def has_action_permission(self, request: HttpRequest, name: str, obj: WorkflowRun) -> bool:
+        user: Any = request.user
+        return bool(user.has_perm(f"workflow_app.{name}_workflowrun"))
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[run_list.RunList]:
+        return run_list.RunList
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: filters.Runs, search_term: str
+    ) -> tuple[filters.Runs, bool]:
+        return run_list.search(queryset, search_term) if search_term.strip() else queryset, False
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = {"title": _("Runs"), "records": conf.RECORD, **(extra_context or {})}
+        return super().changelist_view(request, context)
+
+    @admin.display(description=_("run"))
+    def run(self, run: WorkflowRun) -> str:
+        return run.run_id
+
+    @admin.display(description=_("state"))
+    def state_badge(self, run: Any) -> str:
+        return format_html(
+            "{} {} {}",
+            markup.badge(run.state, run.get_state_display()),
+            markup.badge("overdue", _("overdue")) if run.is_overdue else "",
+            markup.badge("warning", _("warning")) if run.warning_count else "",
+        )
+
+    @admin.display(description=_("workflow"))
+    def workflow_name(self, run: WorkflowRun) -> str:
+        return run.workflow
+
+    @admin.display(description=_("current step"))
+    def step(self, run: Any) -> str:
+        return format_html('{0}<div class="wf-quiet" title="{1}">{1}</div>', run.current_step, run.error_start)
+
+    @admin.display(description=_("labels"))
+    def label_links(self, run: WorkflowRun) -> str:
+        return markup.label_links(run.labels)
+
+    @admin.display(description=_("created"))
+    def created(self, run: WorkflowRun) -> str:
+        return markup.moment(run.created_at)
+
+    @admin.display(description=_("duration"))
+    def took(self, run: WorkflowRun) -> str:
+        return wording.length(run.duration)
+
+    def get_urls(self) -> list[URLPattern]:
+        value = r"^(?P<object_id>[0-9]+)/value/(?P<name>payload|result|[0-9]{1,9})/$"
+        return [
+            path("flow-control/", self._view(self.flow_control_view), name=self._name("flow_control")),
+            re_path(value, self._view(self.value_view), name=self._name("value")),
+            *(
+                path(
+                    f"<int:object_id>/{action.name}/",
+                    self._view(partial(self.action_view, kind=action)),
+                    name=self._name(action.name),
+                )
+                for action in ACTIONS
+            ),
+            *super().get_urls(),
+        ]
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        if request.method == "POST":
+            raise PermissionDenied
+        run = self._run(request, object_id)
+        headers = {name: value for name, value in run.headers.items() if name != "content-type"}
+        offered = [kind(run) for kind in ACTIONS if self.has_action_permission(request, kind.name, run)]
+        return self._render(
+            request,
+            "run",
+            title=run.run_id,
+            run=run,
+            labels=markup.label_links(run.labels, self._url("changelist")),
+            headers=markup.json_tree(headers) if headers else "",
+            page=RunPage(run, request.GET.get("page")),
+            actions=[(action, self._url(action.name, run.pk)) for action in offered if action.is_possible()],
+            **(extra_context or {}),
+        )
+
+    def value_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
+        """A whole payload, result or step output."""
+        run = self._run(request, object_id)
+        if name.isdecimal():
+            text = get_object_or_404(RunStep, run=run, number=name).output_json
+        else:
+            text = getattr(run, f"{name}_json")
+        headers = {"X-Content-Type-Options": "nosniff"}
+        return HttpResponse(text, content_type="application/json; charset=utf-8", headers=headers)
+
+    def action_view(self, request: HttpRequest, object_id: int, kind: type[Action]) -> HttpResponse:
+        run = self._run(request, str(object_id))
+        if not self.has_action_permission(request, kind.name, run):
+            raise PermissionDenied
+        action = kind(run)
+        if not action.is_possible():
+            message = _("“%(action)s” no longer applies to this run.") % {"action": action.title}
+            self.message_user(request, message, messages.WARNING)
+            return HttpResponseRedirect(self._url("change", run.pk))
+        form = action.form(request.POST if request.method == "POST" else None)
+        if form.is_valid():
+            try:
+                done = action.perform(form.cleaned_data)
+            except FAULTS as error:
+                form.add_error(None, str(error))
+            else:
+                self.log_change(request, run, done.message)
+                self.message_user(request, done.message, done.level)
+                successor = WorkflowRun.objects.filter(run_id=done.run_id).only("id").last()
+                return HttpResponseRedirect(self._url("change", (successor or run).pk))
+        return self._render(request, "confirm", title=action.title, run=run, action=action, form=form)
+
+    def flow_control_view(self, request: HttpRequest) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        term, keys, error = request.GET.get("q", "").strip(), [], ""
+        try:
+            keys = sorted(Client().flow_keys(storable(term)), key=lambda key: (-key.backlog, key.key))
+        except FAULTS as fault:
+            error = str(fault)
+        rows = [(key, format_duration(key.period)) for key in keys]
+        return self._render(
+            request, "flow_control", title=_("Flow control"), keys=rows, term=term, error=error
+        )
+
+    def _run(self, request: HttpRequest, object_id: str) -> WorkflowRun:
+        run = None
+        with suppress(ValueError):
+            run = with_previews(self.get_queryset(request)).filter(pk=object_id).first()
+        if not self.has_view_permission(request, run):
+            raise PermissionDenied
+        if run is None:
+            raise Http404(_("This run has no record. It may have been pruned."))
+        return run
+
+    def _render(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
+        request.current_app = self.admin_site.name
+        context = {**self.admin_site.each_context(request), "opts": self.opts, **context}
+        return TemplateResponse(request, f"{TEMPLATES}/{template}.html", context)
+
+    def _view(self, view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+        """Outside ATOMIC_REQUESTS, where an event would be sent only after its answer was needed."""
+        guarded = self.admin_site.admin_view(view)
+        for alias in settings.DATABASES:
+            guarded = transaction.non_atomic_requests(alias)(guarded)
+        return guarded
+
+    def _name(self, page: str) -> str:
+        return f"{self.opts.app_label}_{self.opts.model_name}_{page}"
+
+    def _url(self, page: str, *args: object) -> str:
+        return reverse(f"admin:{self._name(page)}", args=args, current_app=self.admin_site.name)

@@ -1,0 +1,144 @@
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from django.core.management.base import CommandError, CommandParser
+from django.utils import timezone
+from django.utils.text import Truncator
+
+from ...models import WorkflowRun
+from ...protocol import values
+from ...protocol.durations import to_seconds
+from ...records.listing import Listed, find_run, list_runs
+from ...records.overdue import GRACE
+from ...records.wording import length
+from ..base import WorkflowCommand, argument, positive
+
+TABLE_LENGTH = 50
+COLUMNS = ("RUN", "STATE", "WORKFLOW", "CREATED", "DURATION", "DETAIL")
+
+
+class Command(WorkflowCommand):
+    help = "List runs, newest first, or show one. Their state comes from the broker."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add = parser.add_argument
+        add("run_id", nargs="?", type=str.strip, help="Show this run, with its steps.")
+        add("--state", type=str.lower, choices=WorkflowRun.State.values)
+        add("--workflow", metavar="TARGET", type=str.strip, help="A URL name, a dotted path or a URL.")
+        add("--overdue", action="store_true", help="Only overdue runs. Exit 1 if there are any.")
+        add(
+            "--grace",
+            type=argument(to_seconds),
+            default=GRACE,
+            metavar="DURATION",
+            help="How late a delivery may be before its run is overdue (default: %(default)d s).",
+        )
+        add(
+            "--limit",
+            type=argument(positive),
+            metavar="N",
+            help=f"At most this many (default: {TABLE_LENGTH}, or all with --json).",
+        )
+        add("--json", action="store_true", help="Print one JSON object a line.")
+
+    def handle(self, *args: Any, run_id: str | None, **options: Any) -> None:
+        if run_id is None:
+            runs = list_runs(**{name: options[name] for name in ("state", "workflow", "overdue", "grace")})
+        elif options["state"] or options["workflow"]:
+            raise CommandError("Give a run id, or --state and --workflow to list runs, not both.")
+        else:
+            runs = iter([find_run(run_id, options["grace"])])
+
+        if options["json"]:
+            overdue = 0
+            for run in islice(runs, options["limit"]):
+                self.say_json(_as_json(run, with_steps=run_id is not None))
+                overdue += bool(run.overdue)
+        else:
+            shown = self._show(next(runs)) if run_id else self._list(runs, options)
+            overdue = sum(bool(run.overdue) for run in shown)
+        if overdue and options["overdue"]:
+            raise CommandError("Runs are overdue." if overdue > 1 else "A run is overdue.")
+
+    def _list(self, runs: Iterator[Listed], options: dict[str, Any]) -> list[Listed]:
+        shown = list(islice(runs, options["limit"] or TABLE_LENGTH))
+        if not shown:
+            self.say("No run is overdue." if options["overdue"] else "No runs found.")
+            return shown
+        self._table([COLUMNS, *map(_row, shown)])
+        if next(runs, None):
+            self.stderr.write(f"These are the newest {len(shown)}. Use --limit for more.", str)
+        return shown
+
+    def _show(self, run: Listed) -> list[Listed]:
+        log, record = run.log, run.record
+        facts = {
+            "Run": log.run_id,
+            "Workflow": record.workflow,
+            "State": record.state,
+            "Overdue": run.overdue and _detail(run),
+            "Step": record.current_step,
+            "Due": record.due_at and _time(record.due_at),
+            "Labels": ", ".join(log.labels),
+            "Parent": log.parent_id,
+            "Created": _time(record.created_at),
+            "Duration": length(record.duration),
+            "Payload": _short(log.payload),
+            "Result": _short(log.result),
+            "Error": log.error,
+        }
+        self._table([(f"{name}:", value) for name, value in facts.items() if value])
+        if log.steps:
+            self.say("")
+            rows = [
+                (step.number, step.name, step.kind, step.state, _short(step.output)) for step in log.steps
+            ]
+            self._table([("STEP", "NAME", "KIND", "STATE", "OUTPUT"), *rows])
+        for attempt in log.failed_attempts:
+            self.say(f"An attempt of {attempt.step or 'its delivery'} failed: {attempt.message}")
+        return [run]
+
+    def _table(self, rows: list[tuple[object, ...]]) -> None:
+        cells = [[values.printable(cell) for cell in row] for row in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        for row in cells:
+            self.say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _row(run: Listed) -> tuple[object, ...]:
+    record = run.record
+    when = (_time(record.created_at), length(record.duration))
+    return (record.run_id, record.state, record.workflow, *when, _detail(run))
+
+
+def _detail(run: Listed) -> str:
+    if run.overdue:
+        return f"{length(run.overdue.lateness)} late. {run.overdue.reason}"
+    return Truncator(run.log.error or run.record.current_step).chars(80)
+
+
+def _as_json(run: Listed, *, with_steps: bool) -> dict[str, Any]:
+    log, record = run.log, run.record
+    fields = {
+        "run_id": log.run_id,
+        "state": record.state,
+        "result": log.result,
+        "error": log.error,
+        "workflow": record.workflow,
+        "labels": log.labels,
+        "current_step": record.current_step or None,
+        "created_at": log.created_at,
+        "ended_at": log.ended_at,
+        "overdue": run.overdue and vars(run.overdue),
+    }
+    return {**fields, "payload": log.payload, "steps": list(map(vars, log.steps))} if with_steps else fields
+
+
+def _time(moment: datetime) -> str:
+    return f"{timezone.localtime(moment) if timezone.is_aware(moment) else moment:%Y-%m-%d %H:%M:%S}"
+
+
+def _short(value: Any) -> str:
+    return "" if value is None else Truncator(values.dumps(value)[:1000]).chars(100)

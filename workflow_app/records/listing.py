@@ -1,0 +1,86 @@
+"""Runs as the commands show them: the broker's word, with what the records add to it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from django.core.exceptions import ImproperlyConfigured
+
+from .. import targets
+from ..brokers.results import RunLog
+from ..client import BATCH_LENGTH, Client
+from ..conf import EMBEDDED, conf
+from ..exceptions import BrokerError
+from ..models import WorkflowRun
+from ..models.records import LIVE_STATES
+from ..protocol.names import full_run_id
+from ..reports import RunState
+from .overdue import GRACE, Overdue, Watchdog
+from .refresh import reconcile, refresh
+
+# A log holds its run's whole history, so few are read at a time.
+PAGE_SIZE = 25
+
+
+@dataclass(frozen=True)
+class Listed:
+    log: RunLog
+    record: WorkflowRun
+    overdue: Overdue | None
+
+
+def find_run(run_id: str, grace: float = GRACE) -> Listed:
+    """The newest run of that id."""
+    for listed in _listed(islice(Client().logs(run_id), 1), Watchdog(grace)):
+        return listed
+    raise BrokerError(
+        f"The broker knows no run {full_run_id(run_id)}. Check the id; it may have been pruned."
+    )
+
+
+def list_runs(
+    *, state: str | None = None, workflow: str | None = None, overdue: bool = False, grace: float = GRACE
+) -> Iterator[Listed]:
+    """Newest first."""
+    watchdog = Watchdog(grace)
+    if overdue:
+        logs = _suspects(watchdog, workflow)
+    else:
+        coarse_state = RunState.RUNNING if state in LIVE_STATES else state
+        logs = Client().logs(workflow=workflow, state=coarse_state, page_size=PAGE_SIZE)
+    for listed in _listed(logs, watchdog):
+        if state in (None, listed.record.state) and (listed.overdue or not overdue):
+            yield listed
+
+
+def _listed(logs: Iterator[RunLog], watchdog: Watchdog) -> Iterator[Listed]:
+    while page := list(islice(logs, PAGE_SIZE)):
+        records = reconcile(page)
+        overdue = watchdog.examine(records)
+        for log, record in zip(page, records, strict=True):
+            yield Listed(log, record, None if record.has_ended else overdue.get(record.run_id))
+
+
+def _suspects(watchdog: Watchdog, workflow: str | None) -> Iterator[RunLog]:
+    """The logs of the runs that seem overdue. Some may have ended without their records hearing of it."""
+    if not conf.RECORD and conf.broker != EMBEDDED:
+        raise ImproperlyConfigured("On QStash only records tell that a run is overdue. Turn RECORD on.")
+    records = watchdog.overdue(WorkflowRun.objects.order_by("-id"))
+    run_ids: list[str] = list(records.values_list("run_id", flat=True)) if conf.RECORD else []
+    if conf.broker == EMBEDDED:
+        run_ids += watchdog.late_on_engine().order_by("-id")
+    name = targets.workflow_name(targets.resolve(workflow)[0]) if workflow else None
+    for batch in _batches(dict.fromkeys(run_ids)):
+        unknown = set(batch)
+        for log in Client().logs(batch, page_size=PAGE_SIZE):
+            unknown.discard(log.run_id)
+            if name in (None, targets.workflow_name(log.url)):
+                yield log
+        for record in records.filter(run_id__in=unknown):
+            refresh(record)
+
+
+def _batches(run_ids: Iterable[str]) -> Iterator[list[str]]:
+    rest = iter(run_ids)
+    while batch := list(islice(rest, BATCH_LENGTH)):
+        yield batch

@@ -1,0 +1,130 @@
+"""Finds the runs that stand still although nothing has failed, and says why they are likely to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cached_property
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Exists, Max, OuterRef, Q, QuerySet
+from django.utils.translation import gettext as _
+
+from .. import clock
+from ..brokers.results import FlowKey
+from ..client import Client
+from ..conf import EMBEDDED, conf
+from ..engine.leases import live_workers
+from ..exceptions import BrokerError
+from ..models import EngineMessage, EngineRun, WorkflowRun
+from ..models.records import LIVE_STATES, to_datetime
+from . import wording
+
+# Seconds that a delivery may be late
+GRACE = 60.0
+
+
+@dataclass(frozen=True)
+class Overdue:
+    since: datetime
+    # no_worker, busy_key, deduplicated, refused or undelivered
+    cause: str
+    reason: str
+
+    @property
+    def lateness(self) -> timedelta:
+        return to_datetime(clock.now()) - self.since
+
+
+class Watchdog:
+    """Looks at runs as they are now. It asks the broker at most once, and only if it must."""
+
+    def __init__(self, grace: float = GRACE) -> None:
+        self._cutoff = clock.now() - grace
+        self._is_embedded = conf.broker == EMBEDDED
+
+    def overdue(self, runs: QuerySet[WorkflowRun]) -> QuerySet[WorkflowRun]:
+        cutoff = to_datetime(self._cutoff)
+        children = WorkflowRun.objects.filter(parent=OuterRef("pk"))
+        # A run that waits for a child has no due time until the child has ended.
+        is_late = Q(due_at__lt=cutoff) | Q(
+            Exists(children),
+            ~Exists(children.exclude(ended_at__lt=cutoff)),
+            due_at__isnull=True,
+        )
+        if self._is_embedded:
+            is_late |= Q(run_id__in=self.late_on_engine())
+        return runs.filter(is_late, state__in=LIVE_STATES)
+
+    def late_on_engine(self) -> "QuerySet[EngineRun, str]":
+        """The ids of the runs with a late message. Records miss an event that no worker has delivered."""
+        runs = EngineRun.objects.filter(id__in=self._late_messages().values("run"))
+        return runs.filter(ended_at__isnull=True, is_plain=False).values_list("run_id", flat=True)
+
+    def examine(self, runs: Iterable[WorkflowRun]) -> dict[str, Overdue]:
+        """Those that are overdue, by run id. The runs need not be saved."""
+        live = [run for run in runs if run.state in LIVE_STATES]
+        messages = self._messages_of(live) if self._is_embedded else {}
+        ends = self._ends_of_children([run.pk for run in live if run.pk and run.due_at is None])
+        found = {}
+        for run in live:
+            due, key = messages.get(run.run_id) or (run.due_at or ends.get(run.pk), run.flow_key)
+            if due and due < to_datetime(self._cutoff):
+                found[run.run_id] = Overdue(due, *self._explain(run, key))
+        return found
+
+    def busy_key(self, name: str) -> FlowKey | None:
+        key = self._keys.get(name) if name else None
+        return key if key and (key.backlog or 0 < key.parallelism <= key.running) else None
+
+    @cached_property
+    def lacks_worker(self) -> bool:
+        return self._is_embedded and not live_workers().exists()
+
+    def _explain(self, run: WorkflowRun, flow_key: str) -> tuple[str, str]:
+        if self.lacks_worker:
+            return "no_worker", _("No worker is alive. Start one with “manage.py workflow_worker”.")
+        if run.stall == "deduplicated":
+            return run.stall, _(
+                "The broker deduplicated its step-config request, and the earlier copy has not arrived."
+            )
+        if run.stall == "refused":
+            return run.stall, _(
+                "The broker refused its step-config request, and the earlier copy has not arrived."
+            )
+        if key := self.busy_key(flow_key):
+            return "busy_key", wording.busy_key(key)
+        if self._is_embedded:
+            return "undelivered", _("Workers are alive, but none has taken it: they may all be busy.")
+        return "undelivered", _(
+            "QStash's delivery has not been seen. Check BASE_URL, the signing keys and the web server's log."
+        )
+
+    @cached_property
+    def _keys(self) -> dict[str, FlowKey]:
+        try:
+            return {key.key: key for key in Client().flow_keys()}
+        except (BrokerError, ImproperlyConfigured):
+            return {}
+
+    def _late_messages(self) -> QuerySet[EngineMessage]:
+        state = EngineMessage.State
+        # A leased message is due when its lease runs out, so a step that is still running is not late.
+        return EngineMessage.objects.filter(
+            state__in=[state.READY, state.HELD, state.LEASED], due__lt=self._cutoff
+        )
+
+    def _messages_of(self, runs: list[WorkflowRun]) -> dict[str, tuple[datetime, str]]:
+        """When each run's oldest late message was due, and its flow-control key."""
+        live = EngineRun.objects.filter(run_id__in=[run.run_id for run in runs], ended_at__isnull=True)
+        run_ids = dict(live.values_list("id", "run_id"))
+        late = self._late_messages().filter(run__in=run_ids).order_by("-due")
+        return {
+            run_ids[pk]: (to_datetime(due), key or "")
+            for pk, due, key in late.values_list("run", "due", "flow_key")
+        }
+
+    def _ends_of_children(self, pks: list[int]) -> dict[int, datetime]:
+        """When the last child of each run ended, if all of them have."""
+        children = WorkflowRun.objects.filter(parent__in=pks)
+        done = children.exclude(parent__in=children.filter(ended_at__isnull=True).values("parent"))
+        return dict(done.values_list("parent").annotate(Max("ended_at")))

@@ -1,0 +1,187 @@
+"""Takes a run's state from the broker, which owns it, and repairs the run's record."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+from django.db import DatabaseError
+from django.utils.translation import gettext as _
+
+from .. import clock, targets
+from ..brokers import get_broker
+from ..brokers.results import RunLog, StepLog
+from ..client import Client
+from ..conf import conf
+from ..database import writing
+from ..models import RunStep, WorkflowRun
+from ..models.records import LIVE_STATES, to_datetime
+from ..protocol import values
+from ..protocol.history import CALL, INVOKE, SLEEP_FOR, SLEEP_UNTIL, WAIT, WAIT_FOR_WEBHOOK, to_base64
+from ..protocol.history import read_step as read_record
+from ..protocol.messages import RunAddress
+from ..reports import RunEnded, RunQueued, RunState
+from .identity import Identity
+from .progress import LoggedStep, Progress
+from .writer import write
+
+logger = logging.getLogger("workflow_app")
+
+State = WorkflowRun.State
+
+_PENDING_STATES = {
+    **dict.fromkeys((SLEEP_FOR, SLEEP_UNTIL), RunState.SLEEPING),
+    **dict.fromkeys((WAIT, WAIT_FOR_WEBHOOK, CALL, INVOKE), RunState.WAITING),
+}
+
+
+def refresh(record: WorkflowRun) -> bool:
+    """Repair one record, and return whether the broker knows its run."""
+    for log in Client().logs(record.run_id):
+        if _identity(log).matches(record):
+            _repair(record.pk, log)
+            return True
+    # Logs can lag behind or expire, but a live run always has a history.
+    if not record.has_ended and get_broker().history(record.run_id) is None:
+        address = RunAddress(record.run_id, "", record.created_ms)
+        error = _("The broker no longer knows this run, so how it ended is unknown.")
+        write([RunEnded(address, clock.now(), RunState.CANCELED, error=error)])
+    return False
+
+
+def reconcile(logs: Sequence[RunLog]) -> list[WorkflowRun]:
+    """Each run's record, repaired. Where none can be kept, an unsaved one stands in."""
+    if conf.RECORD:
+        try:
+            return _reconcile(logs)
+        except DatabaseError:
+            logger.exception("The records could not be repaired. No run is affected.")
+    return [_stand_in(log) for log in logs]
+
+
+def _reconcile(logs: Sequence[RunLog]) -> list[WorkflowRun]:
+    found = _find(logs)
+    if missing := [log for log, record in zip(logs, found, strict=True) if record is None]:
+        write([_queued(log) for log in reversed(missing)])
+    records = []
+    for log, before, record in zip(logs, found, _find(logs) if missing else found, strict=True):
+        if record is None:
+            record = _stand_in(log)
+        elif before is None or not _agrees(record, log):
+            record = _repair(record.pk, log)
+        records.append(record)
+    return records
+
+
+def _find(logs: Sequence[RunLog]) -> list[WorkflowRun | None]:
+    namesakes = defaultdict(list)
+    records = WorkflowRun.objects.filter(run_id__in=[log.run_id for log in logs])
+    for record in records.defer("payload_json", "result_json").order_by("-id"):
+        namesakes[record.run_id].append(record)
+    return [next(filter(_identity(log).matches, namesakes[log.run_id]), None) for log in logs]
+
+
+def _agrees(record: WorkflowRun, log: RunLog) -> bool:
+    if log.state is not RunState.RUNNING:
+        return record.has_ended and record.state == log.state
+    # A run can end after its log was read, so an ended record is not taken back.
+    return record.has_ended or (record.state in LIVE_STATES and record.step_count >= len(log.steps))
+
+
+def _repair(pk: int, log: RunLog) -> WorkflowRun:
+    with writing():
+        run = WorkflowRun.objects.select_for_update().get(pk=pk)
+        progress = Progress(run, RunStep.objects.filter(run=run, ended_at__isnull=True))
+        progress.catch_up(_logged_steps(log))
+        if log.state is not RunState.RUNNING:
+            if run.state != log.state:
+                run.ended_at = None
+            progress.ended(_ending(log))
+        elif not run.has_ended and run.state not in LIVE_STATES:
+            run.state = live_state(log)
+        run.created_ms = run.created_ms or _address(log).created_ms
+        run.save(using=conf.DATABASE)
+        steps = list(progress.changed_steps.values())
+        for step in steps:
+            if step.pk:
+                step.save(using=conf.DATABASE)
+        RunStep.objects.bulk_create([step for step in steps if not step.pk])
+    return run
+
+
+def live_state(log: RunLog) -> RunState:
+    """To a broker every live run is running. Its log tells a little more."""
+    if pending := {_pending_state(step) for step in log.steps if step.state != "succeeded"}:
+        return next(s for s in (RunState.RUNNING, RunState.WAITING, RunState.SLEEPING) if s in pending)
+    if not any(group.get("type") == "next" for group in log.raw.get("steps") or []):
+        return RunState.WAITING
+    return RunState.RUNNING if log.steps or log.failed_attempts else RunState.QUEUED
+
+
+def _pending_state(step: StepLog) -> RunState:
+    return _PENDING_STATES.get(step.kind, RunState.RUNNING)
+
+
+def _stand_in(log: RunLog) -> WorkflowRun:
+    is_live = log.state is RunState.RUNNING
+    return WorkflowRun(
+        run_id=log.run_id,
+        workflow=targets.workflow_name(log.url),
+        labels=",".join(log.labels),
+        state=(live_state(log) if is_live else log.state).value,
+        current_step=next((step.name for step in log.steps if step.state != "succeeded"), ""),
+        error=log.error or "",
+        created_at=to_datetime(_created(log)),
+        ended_at=None if is_live else to_datetime(_ending(log).at),
+    )
+
+
+def _items(log: RunLog) -> list[dict[str, object]]:
+    groups = [group for group in log.raw.get("steps") or [] if group.get("type") != "next"]
+    return [item for group in groups for item in group.get("steps") or []]
+
+
+def _logged_steps(log: RunLog) -> list[LoggedStep]:
+    steps = []
+    for item in _items(log):
+        step = StepLog.read(item)
+        if not (record := read_record(item)):
+            continue
+        if record.out and record.kind in (WAIT, WAIT_FOR_WEBHOOK):  # logs give an event's data as text
+            record = record._replace(out=to_base64(record.out.encode(errors="replace")))
+        deadline = item.get("waitTimeoutDeadline")
+        steps.append(
+            LoggedStep(
+                record,
+                RunStep.State.SUCCEEDED if step.state == "succeeded" else _pending_state(step).value,
+                step.created_at.timestamp() if step.created_at else _created(log),
+                str(item.get("waitEventId") or ""),
+                deadline if isinstance(deadline, int | float) else None,
+            )
+        )
+    return sorted(steps, key=lambda step: step.record.number)
+
+
+def _created(log: RunLog) -> float:
+    return log.created_at.timestamp() if log.created_at else clock.now()
+
+
+def _address(log: RunLog) -> RunAddress:
+    return RunAddress(log.run_id, log.url, log.raw.get("workflowRunCreatedAt"))
+
+
+def _identity(log: RunLog) -> Identity:
+    ids = (item.get("messageId") for item in _items(log) if item.get("stepType") == "Initial")
+    return Identity(_address(log), str(next(ids, None) or "") or None)
+
+
+def _queued(log: RunLog) -> RunQueued:
+    payload = b"" if log.payload is None else values.dumps(log.payload).encode()
+    parent = RunAddress(log.parent_id, "") if log.parent_id else None
+    address, first_message_id = _identity(log)
+    return RunQueued(address, _created(log), clock.now(), first_message_id, payload, log.labels, "", parent)
+
+
+def _ending(log: RunLog) -> RunEnded:
+    at = log.ended_at.timestamp() if log.ended_at else clock.now()
+    result = None if log.result is None else values.dumps(log.result)
+    return RunEnded(_address(log), at, log.state, result, log.error or "")
