@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from .. import clock
 from ..conf import conf
 from ..models import EngineMessage
 from ..protocol import answers
 from ..protocol import headers as h
 from ..protocol.durations import format_duration
-from ..reports import Report, StepStarted
+from ..reports import SLOW_STEP, Report, StepStarted
 from .claims import Capacity, Claim
 from .courier import Deliver, Delivered, carry
 from .threads import Threads
@@ -21,8 +22,8 @@ Lane = EngineMessage.Lane
 
 # Seconds to wait for the rest of a batch, once its first outcome is in
 LINGER = 0.002
-# Seconds after which a step that is still executing is reported as running
-SLOW_STEP = 0.25
+# Seconds in flight after which a delivery is no longer expected to end at any moment
+QUICK_STEP = 0.02
 
 
 @dataclass(slots=True)
@@ -78,7 +79,7 @@ class Flights:
         with suppress(Empty):
             self._land(self._inbox.get(timeout=timeout))
             deadline = time.monotonic() + LINGER
-            while self._flying and self.outcomes:
+            while self.outcomes and self._expects_more():
                 self._land(self._inbox.get(timeout=max(deadline - time.monotonic(), 0)))
             while True:
                 self._land(self._inbox.get_nowait())
@@ -100,6 +101,10 @@ class Flights:
 
     def close(self) -> None:
         self._threads.close(timeout=0 if self._abandoned or self._flying else 1)
+
+    def _expects_more(self) -> bool:
+        newest = next(reversed(self._flying), None)
+        return newest is not None and clock.now() - newest.claimed_at < QUICK_STEP
 
     def _fly(self, flight: Flight) -> None:
         self._inbox.put(carry(flight.claim, self._deliver, flight.on_start))

@@ -46,5 +46,5 @@ def _recycle_connections() -> None:
     """As around a request: a connection that is old or broken is replaced."""
     for database in connections.all(initialized_only=True):
         # Whatever CONN_HEALTH_CHECKS says: one that the server dropped would cost a step an attempt.
-        database.health_check_enabled = True
+        database.health_check_enabled = True  # type: ignore[attr-defined]
         database.close_if_unusable_or_obsolete()

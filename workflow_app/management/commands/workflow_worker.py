@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from django.conf import settings
@@ -85,12 +86,13 @@ class Command(WorkflowCommand):
             self.stdout.flush()
         worker.run()
 
-    def _run(self, worker: Worker, options: dict[str, Any]) -> None:
-        def drain() -> None:
-            worker.stop()
-            self.stderr.write("Finishing the steps in flight. Signal again to exit at once.", str)
+    def _drain(self, worker: Worker) -> None:
+        worker.stop()
+        self.stderr.write("Finishing the steps in flight. Signal again to exit at once.", str)
 
+    def _run(self, worker: Worker, options: dict[str, Any]) -> None:
         self._prepare(options)
+        drain = partial(self._drain, worker)
         # The loop gets a thread of its own, so that signals are handled while it waits for the database.
         with _on_first_signal(drain, signal.SIGINT, signal.SIGTERM), ThreadPoolExecutor(1) as thread:
             loop = thread.submit(self._work, worker, options)
@@ -113,8 +115,9 @@ class Command(WorkflowCommand):
                 autoreload.run_with_reloader(work)
         finally:
             # Steps in flight finish on the old code. Cutting them off would cost each an attempt.
-            worker.stop()
-            working.acquire()
+            if working.locked():
+                self._drain(worker)
+                working.acquire()
 
 
 @contextmanager

@@ -1,0 +1,9 @@
+"""Tests that start database servers of their own. ``make databases`` runs them."""
+
+import pytest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _own_databases(django_db_blocker):
+    with django_db_blocker.unblock():
+        yield

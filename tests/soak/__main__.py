@@ -1,0 +1,37 @@
+"""Real workers under kills, freezes and database restarts. It exits 1 if a guarantee was broken."""
+
+import argparse
+import os
+import signal
+import sys
+
+import django
+
+
+def main():
+    os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
+    django.setup()
+    from .soak import DATABASES, FULL, SHORT, soak
+
+    parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
+    parser.add_argument("--database", choices=DATABASES, help="Only this one. Each is a throwaway.")
+    parser.add_argument("--short", action="store_true", help="About a minute in all.")
+    parser.add_argument("--seed", type=int, default=1, help="For the order and timing of the faults.")
+    options = parser.parse_args()
+    # So that the workers and the server are ended on the way out
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    is_broken = False
+    for database in [options.database] if options.database else DATABASES:
+        done, violations = soak(database, SHORT if options.short else FULL, options.seed)
+        print(f"{database}, seed {options.seed}")
+        for name, count in done.items():
+            print(f"{count:>8,}  {name}")
+        for name, count in violations.items():
+            print(f"{count:>8,}  {name}: {'FAILED' if count else 'ok'}", flush=True)
+        is_broken |= any(violations.values())
+    return int(is_broken)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,70 @@
+"""What steps really did, noted by the steps themselves: in a file a process, outside the database."""
+
+import json
+import os
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Execution:
+    pid: int
+    run_id: str
+    step: str
+    attempt: int
+    key: str | None
+    # By the machine's monotonic clock, which its processes share
+    start: float
+    end: float | None = None
+
+
+@contextmanager
+def noted(folder, run_id, step, attempt, key=None):
+    """The step's side."""
+    with Path(folder, f"{os.getpid()}.journal").open("ab", buffering=0) as file:
+
+        def note(event):
+            file.write(json.dumps([event, run_id, step, attempt, key, time.monotonic()]).encode() + b"\n")
+
+        note("start")
+        try:
+            yield
+        finally:
+            note("end")
+
+
+class Journal:
+    """Follows the file of one process."""
+
+    def __init__(self, folder, pid):
+        self.executions = []
+        self._pid = pid
+        self._path = Path(folder, f"{pid}.journal")
+        self._path.write_bytes(b"")
+        self._offset = 0
+        self._open = {}
+
+    def in_flight(self):
+        """Read on, and return the executions that have not ended."""
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            *lines, _unfinished = file.read().split(b"\n")
+        for line in lines:
+            self._offset += len(line) + 1
+            event, *identity, moment = json.loads(line)
+            if event == "start":
+                self._open[tuple(identity)] = execution = Execution(self._pid, *identity, moment)
+                self.executions.append(execution)
+            else:
+                self._open.pop(tuple(identity)).end = moment
+        return list(self._open.values())
+
+    def close(self):
+        """The process is gone. Return the executions that it did not finish."""
+        cut_off = self.in_flight()
+        for execution in cut_off:
+            execution.end = time.monotonic()
+        self._open.clear()
+        return cut_off

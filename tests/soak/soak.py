@@ -1,0 +1,82 @@
+"""One soak on one database."""
+
+import random
+import tempfile
+import time
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from tests.support.postgres import Postgres
+from tests.support.processes import Deployment, database_settings
+from tests.workers.project.models import Write
+from workflow_app import Client
+
+from . import audit
+from .faults import LEASE, WORKERS, Fleet
+from .workflows import ATOMIC_STEPS, LIMITS
+
+# Runs, and how many of each fault. Only PostgreSQL is restarted.
+FULL = 2000, {"kill": 200, "terminate": 20, "freeze": 5, "restart": 5}
+SHORT = 150, {"kill": 10, "terminate": 2, "freeze": 1, "restart": 1}
+
+
+@contextmanager
+def _sqlite():
+    with tempfile.TemporaryDirectory(prefix="workflow-soak-") as folder:
+        yield f"sqlite:///{folder}/soak.sqlite3", None
+
+
+@contextmanager
+def _postgresql():
+    with Postgres() as server:
+        yield server.create_database("soak"), server
+
+
+DATABASES = {"sqlite": _sqlite, "postgresql": _postgresql}
+
+
+def soak(database, size, seed):
+    """Return what was done, and the counts that must be 0."""
+    runs, counts = size
+    dice, began = random.Random(seed), time.monotonic()
+    with (
+        DATABASES[database]() as (url, server),
+        Deployment(database_settings(url), "tests.soak.workflows") as deployment,
+    ):
+        faults = [fault for fault, n in counts.items() if server or fault != "restart" for _ in range(n)]
+        dice.shuffle(faults)
+        deployment.migrate()
+        fleet = Fleet(deployment, server, dice)
+        for _ in tqdm(fleet.endure(faults, runs), database, len(faults), False, unit="fault", disable=None):
+            pass
+        fleet.finish()
+        succeeded = Client().logs(state="succeeded")
+        results = {log.run_id: log.result for log in succeeded if log.run_id in fleet.numbers}
+        writes = list(Write.objects.values_list("run_id", "step"))
+
+    executions, tally = fleet.executions, fleet.tally
+    overlaps = audit.Overlaps(executions, fleet.freezes, LIMITS)
+    done = {
+        "seconds": round(time.monotonic() - began),
+        f"runs, on {WORKERS} workers with a lease of {LEASE} s": len(fleet.numbers),
+        "executions of steps": len(executions),
+        "SIGKILLs during steps": tally["kill"],
+        "steps that they cut off": tally["cut off by a kill"],
+        "further SIGKILLs between steps": tally["kill between steps"],
+        "SIGTERMs during steps": tally["terminate"],
+        "freezes of two leases, during steps": tally["freeze"],
+        "limited steps that went on without a lease after one": overlaps.past_lease,
+        "restarts of the database": tally["restart"],
+        **{f"most steps at once under a limit of {n}": overlaps.peaks[key] for key, n in LIMITS.items()},
+    }
+    violations = {
+        "lost runs": audit.lost_runs(fleet.numbers, results),
+        "doubled atomic writes": audit.doubled_writes(writes),
+        "missing atomic writes": audit.missing_writes(writes, results, ATOMIC_STEPS),
+        "limit breaches": overlaps.breaches,
+        "recorded steps executed again": audit.repeats_after_record(executions, results),
+        "steps cut off by SIGTERM": tally["cut off by a drain"],
+        "workers that crashed": tally["bad exit"],
+    }
+    return done, violations

@@ -1,0 +1,53 @@
+"""The soak's counts are 0 only when nothing went wrong."""
+
+import os
+
+import pytest
+
+from . import audit
+from .audit import Freeze, Overlaps
+from .journal import Execution, Journal, noted
+
+
+def charge(run_id, start, end, pid=1, attempt=0):
+    return Execution(pid, run_id, "charge", attempt, "bank", start, end)
+
+
+def test_a_run_without_the_right_result_is_lost():
+    assert audit.lost_runs({"a": 1, "b": 2, "c": 3}, {"a": {"number": 1}, "b": {"number": 7}}) == 2
+
+
+def test_a_doubled_write_does_not_make_up_for_a_missing_one():
+    writes = [("a", "ship"), ("a", "ship")]
+    assert (audit.doubled_writes(writes), audit.missing_writes(writes, "ab", ["ship"])) == (1, 1)
+
+
+def test_only_an_attempt_after_the_recorded_one_is_a_repeat():
+    executions = [charge("a", 0, 1, attempt=attempt) for attempt in range(3)]
+    assert audit.repeats_after_record(executions, {"a": {"attempts": {"charge": 1}}}) == 1
+
+
+@pytest.mark.parametrize(("start", "breaches"), [(2, 0), (1.9, 1)])
+def test_steps_that_overlap_past_the_limit_are_a_breach(start, breaches):
+    assert Overlaps([charge("a", 0, 2), charge("b", start, 3)], [], {"bank": 1}).breaches == breaches
+
+
+@pytest.mark.parametrize(
+    ("freezes", "second", "breaches"),
+    [
+        ([Freeze(1, 1, 8)], charge("a", 5, 6, pid=2, attempt=1), 0),
+        ([], charge("a", 5, 6, pid=2, attempt=1), 1),
+        ([Freeze(3, 1, 8)], charge("a", 5, 6, pid=2, attempt=1), 1),
+        ([Freeze(1, 1, 8)], charge("b", 5, 6, pid=2), 1),
+    ],
+)
+def test_a_step_is_excused_only_if_it_was_frozen_and_taken_over(freezes, second, breaches):
+    assert Overlaps([charge("a", 0, 9), second], freezes, {"bank": 1}).breaches == breaches
+
+
+def test_a_journal_shows_the_steps_in_flight(tmp_path):
+    journal = Journal(tmp_path, os.getpid())
+    with noted(tmp_path, "a", "charge", 0, "bank"):
+        assert [each.step for each in journal.in_flight()] == ["charge"]
+    assert journal.close() == []
+    assert [each.end > each.start for each in journal.executions] == [True]

@@ -1,0 +1,62 @@
+"""The work under which the faults land. This module is the URLconf too."""
+
+import time
+from functools import partial
+
+from django.urls import path
+
+from tests.workers.project.models import Write
+from workflow_app import FlowControl, WorkflowView, steps
+
+from .journal import noted
+
+LIMITS = {"bank-0": 1, "bank-1": 3, "mail": 4}
+ATOMIC_STEPS = ("reserve", "book", "ship")
+
+
+class Soaked(WorkflowView):
+    # A crash counts as an attempt, and no run is meant to run out of them.
+    retries = 100
+    retry_delay = "100"
+
+
+class Order(Soaked):
+    def workflow(self, context):
+        number = context.request_payload["number"]
+        context.run("reserve", partial(write, context, "reserve"), atomic=True)
+        [charge] = context.parallel(limited(context, "charge", f"bank-{min(number % 4, 1)}"))
+        _, mail = context.parallel(
+            steps.Run("book", partial(write, context, "book"), atomic=True), limited(context, "mail", "mail")
+        )
+        if number % 10 == 0:
+            context.sleep("pause", 1)
+        if number % 10 == 1:
+            number = context.invoke("echo", Echo, number).body
+        if number % 10 == 2:
+            context.notify("tell", "number", number, run_id=context.workflow_run_id)
+            number = context.wait_for_event("hear", "number").event_data
+        context.run("ship", partial(write, context, "ship"), atomic=True)
+        return {"number": number, "attempts": {"charge": charge, "mail": mail}}
+
+
+class Echo(Soaked):
+    def workflow(self, context):
+        return context.run("echo", lambda: context.request_payload)
+
+
+def write(context, step):
+    with noted(context.request_payload["journal"], context.workflow_run_id, step, context.retried):
+        Write.objects.create(run_id=context.workflow_run_id, step=step)
+        time.sleep(0.002)
+
+
+def limited(context, step, key):
+    def work():
+        with noted(context.request_payload["journal"], context.workflow_run_id, step, context.retried, key):
+            time.sleep(0.01 + context.request_payload["number"] % 7 / 100)
+        return context.retried
+
+    return steps.Run(step, work, flow_control=FlowControl(key, parallelism=LIMITS[key]))
+
+
+urlpatterns = [path("order/", Order.as_view()), path("echo/", Echo.as_view())]

@@ -1,0 +1,8 @@
+from django.urls import path
+
+from .workflows import Visiting
+
+urlpatterns = [
+    path(f"{view.__name__.lower()}/", view.as_view(), name=view.__name__.lower())
+    for view in Visiting.__subclasses__()
+]
