@@ -54,7 +54,10 @@ def time_out(ledger: Ledger, run: EngineRun, message: EngineMessage) -> None:
 
 
 def broadcast(ledger: Ledger, event_id: str, data: bytes) -> list[Json]:
-    ledger.lock({message.run for message in _waiting(ledger, event_id)})
+    run_pks = {message.run for message in _waiting(ledger, event_id)}
+    ledger.lock(run_pks)
+    for run_pk in run_pks:
+        ledger.current(run_pk)  # if it was resumed meanwhile, its waiter has moved on with it
     # Read again: only under its run's lock is a waiter sure to be still waiting.
     waiting = _waiting(ledger, event_id, run__in=list(ledger.runs), lock="wait")
     return [_wake(ledger, ledger.runs[message.run], message, data) for message in waiting]

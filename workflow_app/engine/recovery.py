@@ -3,7 +3,7 @@
 from ..models import EngineEntry, EngineEvent, EngineMessage, EngineRun
 from ..protocol import headers as h
 from ..protocol.durations import to_seconds
-from ..protocol.history import STEP, STEP_CONFIG, History
+from ..protocol.history import STEP, STEP_CONFIG, History, requested_step
 from ..protocol.names import check_labels, new_run_id
 from ..protocol.settings import read_settings
 from ..reports import RunQueued
@@ -25,11 +25,10 @@ def resume(ledger: Ledger, failed: EngineRun, overrides: h.Headers) -> EngineRun
 
     rows = ledger.sql.select(EngineEntry, run=failed.id, order=("position",))
     entries = [to_entry(row) for row in rows]
-    # The step asks for its settings anew: changing them may be what mends the run.
-    if entries[-1].call_type == STEP_CONFIG:
-        entries[-1] = entries[-1]._replace(call_type=RESUMED)
     for entry, row in zip(entries, rows, strict=True):
-        ledger.copy(run, entry, row.created_at)
+        # A step asks for its settings anew: changing them may be what mends the run.
+        call_type = RESUMED if entry.call_type == STEP_CONFIG else entry.call_type
+        ledger.copy(run, entry._replace(call_type=call_type), row.created_at)
 
     history, earliest = History(entries), _earliest(ledger, overrides)
     for message in ledger.sql.select(
@@ -83,10 +82,12 @@ def _earliest(ledger: Ledger, overrides: h.Headers) -> float:
 def _carry_over(
     ledger: Ledger, run: EngineRun, message: EngineMessage, history: History, earliest: float
 ) -> None:
-    own = history.until(message.position + 1).own_step if message.kind == Kind.DELIVERY else None
-    is_member = own is not None and own.is_plan
-    if own and is_member and history.result(own.number):
-        return
+    is_member = False
+    if message.kind == Kind.DELIVERY:
+        seen = history.until(message.position + 1)
+        if _is_spent(seen, history):
+            return
+        is_member = seen.own_step is not None and seen.own_step.is_plan
     # A member cannot ask for its settings, and those of a call or a wait are not the run's.
     keeps_settings = (is_member and message.marker) or message.kind in (Kind.CALL, Kind.WAIT)
     # A sleep or a wait keeps its time. An attempt that failed, or is in flight, starts afresh.
@@ -102,6 +103,19 @@ def _carry_over(
         details=message.details,
         due=due if message.kind == Kind.WAIT else max(due, earliest),
     )
+
+
+def _is_spent(seen: History, history: History) -> bool:
+    """Whether a delivery of ``seen`` would repeat what the history holds: only its answer was lost."""
+    if seen.is_repeat:
+        return True
+    if (own := seen.own_step) and own.is_plan:
+        return history.result(own.number) is not None
+    upcoming = 1 + max((step.number for step in seen.steps()), default=0)
+    if result := history.result(upcoming):
+        # A group may have been planned only in part.
+        return result.group_size == 1
+    return any(requested_step(entry) == upcoming for entry in history.entries(seen.length))
 
 
 def _report(ledger: Ledger, run: EngineRun, failed: EngineRun, history: History, due: float) -> None:

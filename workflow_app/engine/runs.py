@@ -72,15 +72,22 @@ def _stands_in(previous: EngineRun, publication: Publication, parent: EngineRun 
 
 
 def _is_same_child(run: EngineRun, publication: Publication, parent: EngineRun | None) -> bool:
-    invoker = publication.invoker
-    return bool(parent and invoker and (run.parent, run.parent_step) == (parent.id, invoker.step))
+    if not (parent and publication.invoker and run.parent_step == publication.invoker.step):
+        return False
+    # A resumed run is known by its first entry, which is that of the run that it continues.
+    return run.parent == parent.id or _first_message_id(run.parent) == _first_message_id(parent.id)
+
+
+def _first_message_id(run_pk: str) -> str:
+    first = EngineEntry.objects.filter(run=run_pk, position=0)
+    return first.values_list("message_id", flat=True).first() or ""
 
 
 def _deduplicate(
     ledger: Ledger, run: EngineRun, publication: Publication, parent: EngineRun | None
 ) -> Published:
     ledger.flush()
-    message_id = EngineEntry.objects.values_list("message_id", flat=True).get(run=run.id, position=0)
+    message_id = _first_message_id(run.id)
     if run.awaits_sdk and h.TRIGGER_BY_SDK in publication.headers:
         locked = ledger.current(run.id)
         if locked and locked.awaits_sdk:
@@ -101,7 +108,7 @@ def _new_run(publication: Publication, run_id: str, created_ms: int, parent: Eng
     if h.FAILURE_CALLBACK in headers:
         own = h.unnested(h.FAILURE_CALLBACK, headers)
         failure_callback = {"url": headers[h.FAILURE_CALLBACK], "headers": _callback_headers(own)}
-    label = {h.LABEL: headers[h.LABEL]} if headers.get(h.LABEL) else {}
+    labels = ",".join(publication.labels)
     return EngineRun(
         id=new_id(),
         run_id=run_id,
@@ -109,9 +116,9 @@ def _new_run(publication: Publication, run_id: str, created_ms: int, parent: Eng
         is_plain=publication.purpose is Purpose.PLAIN,
         url=url,
         path=(targets.local_path(url) if conf.broker == EMBEDDED else None) or "",
-        headers={**h.forwarded(headers), **label},
+        headers={**h.forwarded(headers), **({h.LABEL: labels} if labels else {})},
         settings=publication.settings,
-        labels=f",{','.join(publication.labels)}," if label else "",
+        labels=f",{labels}," if labels else "",
         failure_callback=failure_callback,
         fetches_history="LazyFetch" in headers.get(h.FEATURE_SET, ""),
         awaits_sdk=h.UNKNOWN_SDK in headers,

@@ -61,7 +61,8 @@ def _set_aside(ledger: Ledger, run: EngineRun, message: EngineMessage) -> None:
 def _commit(ledger: Ledger, run: EngineRun, outbox: Outbox) -> Answer | None:
     """Carry out what the delivery asked for. If that is refused, return the answer that it then has."""
     try:
-        if outbox.publications:
+        # Also with nothing to publish: events and children's results make a history grow too.
+        if run.is_live and outbox.result is None:
             intake.check_room(run, outbox.publications)
         for publication in outbox.publications:
             intake.accept(ledger, run, publication)
