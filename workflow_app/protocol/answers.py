@@ -79,13 +79,17 @@ def failed(error: BaseException, step: str | None = None, *, final: bool = False
     else:
         status = 500
     stack = values.storable("".join(traceback.format_exception(error)))
-    body = {"error": type(error).__name__, "message": _shorten(_message(error)), "stack": _shorten(stack)}
+    body = {
+        "error": type(error).__name__,
+        "message": _shorten(values.storable(message_of(error))),
+        "stack": _shorten(stack),
+    }
     return answer(status, {**body}, headers)
 
 
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     try:
-        return values.storable(str(error))
+        return str(error)
     except Exception:
         return f"<{type(error).__name__} whose message cannot be read>"
 

@@ -46,7 +46,7 @@ class Callback:
                 int(fields.get("maxRetries") or 0),
                 str(fields.get("workflowRunId") or ""),
             )
-        except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        except (AttributeError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise ProtocolError(f"The callback's body cannot be read: {error}.") from None
 
     @property

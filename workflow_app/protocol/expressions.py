@@ -4,25 +4,38 @@ import ast
 import math
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from simpleeval import SimpleEval
 
 MAX_LENGTH = 256
 
+
+def _power(base: float, exponent: float) -> float:
+    """Infinity rather than an error, so that ``min(pow(2, retried), 60000)`` holds for any ``retried``."""
+    try:
+        return math.pow(base, exponent)
+    except OverflowError:
+        return -math.inf if base < 0 and exponent % 2 else math.inf
+
+
+def _whole(rounding: Callable[[float], int]) -> Callable[[float], float]:
+    return lambda number: float(rounding(number)) if math.isfinite(number) else number
+
+
 # Each with its number of arguments. They work on floats, so no expression can build a huge integer.
 _FUNCTIONS: dict[str, tuple[Callable[..., float], int]] = {
-    "pow": (math.pow, 2),
+    "pow": (_power, 2),
     "min": (min, 2),
     "max": (max, 2),
     "sqrt": (math.sqrt, 1),
     "abs": (abs, 1),
-    "exp": (math.exp, 1),
-    "floor": (math.floor, 1),
-    "ceil": (math.ceil, 1),
-    "round": (lambda number: math.floor(number + 0.5), 1),
+    "exp": (partial(_power, math.e), 1),
+    "floor": (_whole(math.floor), 1),
+    "ceil": (_whole(math.ceil), 1),
+    "round": (_whole(lambda number: math.floor(number + 0.5)), 1),
 }
-_ALPHABET = re.compile(r"(?:[0-9]+(?:\.[0-9]+)?(?![\w.])|[a-z]+(?![\w.])|[-+*/(), ])+", re.ASCII)
+_ALPHABET = re.compile(r"(?:[0-9]+(?:\.[0-9]+)?(?![\w.])|[a-z]+(?![\w.])|,(?! *\))|[-+*/() ])+", re.ASCII)
 
 
 @lru_cache(maxsize=256)
@@ -47,9 +60,7 @@ def evaluate(expression: str, retried: int) -> float | None:
     evaluator = SimpleEval(functions=functions, names={"retried": float(retried)})
     try:
         value = float(evaluator.eval(expression, previously_parsed=parse(expression)))
-    except OverflowError:
-        return math.inf
-    except (ValueError, ZeroDivisionError):
+    except (ArithmeticError, ValueError):
         return None
     return None if math.isnan(value) else value
 

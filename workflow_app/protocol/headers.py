@@ -85,6 +85,8 @@ def lowered(headers: Mapping[str, str]) -> Headers:
 
 def check_headers(headers: Mapping[str, str] | None) -> Headers:
     """Headers that a user gave, if HTTP can carry them unchanged."""
+    if not isinstance(headers, Mapping | None):
+        raise ValueError(f"Headers must be a dict of names and values, not {type(headers).__name__}.")
     for name, value in (headers or {}).items():
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise ValueError(f"{name!r:.80} is not a valid header name.")
@@ -127,7 +129,7 @@ def unnested(callback: str, headers: Headers) -> Headers:
 
 
 def read_count(text: str | None) -> int | None:
-    return int(text) if text and _COUNT.fullmatch(text.strip()) else None
+    return int(match[0]) if text and (match := _COUNT.fullmatch(text.strip())) else None
 
 
 def read_list(text: str | None) -> list[str]:

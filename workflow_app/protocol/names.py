@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 RUN_PREFIX = "wfr_"
@@ -11,6 +12,7 @@ MAX_LABELS = 20
 MAX_URL_LENGTH = 8000
 
 _TOKEN = re.compile(rf"[A-Za-z0-9._-]{{1,{MAX_NAME_LENGTH}}}")
+_ORIGIN = re.compile(r"https?://[^\s/?#]+(?:[/?#]|$)", re.IGNORECASE)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
 
@@ -66,8 +68,11 @@ def check_step_name(name: object) -> str:
 
 
 def check_url(url: object) -> str:
-    if isinstance(url, str) and len(url) <= MAX_URL_LENGTH and not _UNPRINTABLE.search(url):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and " " not in parts.netloc:
-            return url
+    if isinstance(url, str) and len(url) > MAX_URL_LENGTH:
+        raise ValueError(f"A URL may have {MAX_URL_LENGTH:,} characters, not {len(url):,}.")
+    if isinstance(url, str) and not _UNPRINTABLE.search(url):
+        with suppress(ValueError):  # a malformed IPv6 address, or port
+            parts = urlsplit(url)
+            if _ORIGIN.match(url) and parts.hostname and parts.port != 0:
+                return url
     raise ValueError(f"{url!r:.200} is not a full URL. It must start with http:// or https:// and a host.")

@@ -80,7 +80,7 @@ def read_publication(message: Message) -> Publication:
         "" if purpose is Purpose.PLAIN else _read_run_id(headers.get(h.RUN_ID)),
         read_settings(headers),
         to_seconds(delay) if delay else 0,
-        to_timestamp(float(not_before)) if not_before else None,
+        _read_moment(not_before) if not_before else None,
     )
     if purpose not in (Purpose.STEP, Purpose.STEP_CONFIG):
         _check_addressing(publication)
@@ -92,7 +92,8 @@ def read_publication(message: Message) -> Publication:
 def read_wait(event_id: str, message: Message) -> Wait:
     fields = _read_object(message.body, "wait")
     run_id = _read_run_id(message.headers.get(h.RUN_ID))
-    return Wait(run_id, event_id, to_seconds(fields.get("timeout") or "7d"), _read_step(fields))
+    timeout = "7d" if fields.get("timeout") in (None, "") else fields["timeout"]
+    return Wait(run_id, event_id, to_seconds(timeout), _read_step(fields))
 
 
 def check_method(method: object) -> str:
@@ -111,6 +112,13 @@ def _purpose(headers: h.Headers) -> Purpose:
     )
 
 
+def _read_moment(text: str) -> float:
+    try:
+        return to_timestamp(float(text))
+    except ValueError:
+        raise ValueError(f"Not-Before must be Unix seconds, not {text!r:.80}.") from None
+
+
 def _read_run_id(run_id: Any) -> str:
     check_token(run_id.removeprefix(RUN_PREFIX) if isinstance(run_id, str) else run_id, "run id")
     return str(run_id)
@@ -127,8 +135,9 @@ def _check_addressing(publication: Publication) -> None:
     for callback in (h.CALLBACK, h.FAILURE_CALLBACK):
         if callback in headers:
             check_url(headers[callback])
-            read_settings(h.unnested(callback, headers))
-            h.check_headers(h.forwarded(h.unnested(callback, headers)))
+        if own := h.unnested(callback, headers):
+            read_settings(own)
+            h.check_headers(h.forwarded(own))
 
 
 def _read_invocation(body: bytes) -> tuple[Invoker, bytes]:

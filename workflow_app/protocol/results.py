@@ -4,6 +4,7 @@ from typing import Any
 
 from ..exceptions import StepFailed
 from . import values
+from .answers import message_of
 
 _FAILED = "$stepFailed"
 _FAILED_PREFIX = f'{{"{_FAILED}":'
@@ -15,7 +16,7 @@ def write_value(text: str) -> str:
 
 
 def write_failure(error: BaseException) -> str:
-    return values.dumps({_FAILED: {"type": type(error).__name__, "message": str(error)}})
+    return values.dumps({_FAILED: {"type": type(error).__name__, "message": message_of(error)}})
 
 
 def is_failure(out: str | None) -> bool:
@@ -26,5 +27,7 @@ def read_outcome(name: str, out: str | None) -> Any:
     """The step's value. Raises ``StepFailed`` if a failure was recorded instead."""
     value = values.decode(out)
     if type(value) is dict and is_failure(out):
-        raise StepFailed(name, value[_FAILED]["type"], value[_FAILED]["message"])
+        match value[_FAILED]:
+            case {"type": str(kind), "message": str(message)}:
+                raise StepFailed(name, kind, message)
     return value

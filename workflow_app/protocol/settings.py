@@ -80,7 +80,7 @@ class StepSettings:
         if self.retry_delay is not None:
             if not isinstance(self.retry_delay, str):
                 raise ValueError(
-                    f"retry_delay must be text, in milliseconds, such as '1000', not {self.retry_delay!r:.80}."
+                    f"retry_delay must be milliseconds as text, like '1000', not {self.retry_delay!r:.80}."
                 )
             object.__setattr__(self, "retry_delay", self.retry_delay.strip() or None)
             if self.retry_delay:

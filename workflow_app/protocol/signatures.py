@@ -48,7 +48,7 @@ def verify_token(token: str, keys: Sequence[str], url: str) -> str:
             )
         except jwt.InvalidSignatureError:
             continue
-        except (jwt.PyJWTError, ValueError, RecursionError) as error:
+        except (jwt.PyJWTError, OverflowError, RecursionError, TypeError, ValueError) as error:
             raise SignatureError(f"The signature is not valid: {error}.") from None
         # The same key signs calls to third parties, who must not be able to send them on to us.
         if _without_query(str(claims["sub"])) != _without_query(url):
