@@ -14,7 +14,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import router
 
 from . import targets
-from .conf import EMBEDDED, KEYS, QSTASH, conf
+from .conf import EMBEDDED, KEYS, QSTASH, Conf, conf, given_settings
 from .database import connection
 from .views import WorkflowView
 
@@ -24,12 +24,14 @@ MIN_TOKEN_LENGTH = 32
 
 
 def check_settings(**_: Any) -> list[CheckMessage]:
-    given = getattr(settings, "WORKFLOW", {})
-    if not isinstance(given, dict):
-        return [Error(f"WORKFLOW must be a dict, not {type(given).__name__}.", id="workflow_app.E001")]
+    try:
+        given = given_settings()
+    except ImproperlyConfigured as error:
+        return [Error(str(error), "Write WORKFLOW = {...}, or leave it out.", id="workflow_app.E001")]
     problems: list[CheckMessage] = []
     for key in sorted(map(str, given.keys() - KEYS)):
-        close = get_close_matches(key.upper(), KEYS, n=1)
+        close = [name for name in KEYS if vars(Conf)[name].variable == key]
+        close = close or get_close_matches(key.upper(), KEYS, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(KEYS)}."
         problems.append(Error(f"WORKFLOW has the unknown key {key!r}.", hint, id="workflow_app.E002"))
     for key in KEYS:

@@ -1,6 +1,7 @@
 """``settings.WORKFLOW``, read on access so that ``override_settings`` works."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
@@ -23,6 +24,13 @@ MEGABYTE = 1024 * 1024
 NO_BASE_URL = "http://embedded.invalid"
 
 
+def given_settings() -> dict[str, Any]:
+    given = getattr(settings, "WORKFLOW", {})
+    if not isinstance(given, dict):
+        raise ImproperlyConfigured(f"WORKFLOW must be a dict, not {type(given).__name__}.")
+    return given
+
+
 class Setting(Generic[T]):
     """One key of ``settings.WORKFLOW``: its parser, its default and its environment variable."""
 
@@ -35,9 +43,10 @@ class Setting(Generic[T]):
         self.key = name
 
     def __get__(self, instance: object, owner: type) -> T:
-        value = getattr(settings, "WORKFLOW", {}).get(self.key)
+        value = given_settings().get(self.key)
         if value is None and self.variable:
-            value = os.environ.get(self.variable)
+            # `docker run --env-file` keeps the quotes that other readers of such a file remove.
+            value = os.environ.get(self.variable, "").strip().strip("\"'")
         if value is None:
             return self.default
         if isinstance(value, str) and not (value := value.strip()):
@@ -53,6 +62,13 @@ def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"It must be text, not {type(value).__name__}.")
     return value
+
+
+def _token(value: object) -> str:
+    # It travels in a header. The message leaves the secret out.
+    if not re.fullmatch("[!-~]+", token := _text(value)):
+        raise ValueError("It has a space, a line break or a character outside ASCII in it. Copy it again.")
+    return token
 
 
 def _flag(value: object) -> bool:
@@ -80,10 +96,14 @@ def _base_url(value: object) -> str:
     return url.rstrip("/")
 
 
+def _api_url(value: object) -> str:
+    return _base_url(value).removesuffix("/v2")  # as QStash's own examples spell it
+
+
 def _broker(value: object) -> str:
-    if value not in (QSTASH, EMBEDDED):
+    if (name := str(value).lower()) not in (QSTASH, EMBEDDED):
         raise ValueError(f"It must be {QSTASH!r} or {EMBEDDED!r}, not {value!r}.")
-    return str(value)
+    return name
 
 
 def _alias(value: object) -> str:
@@ -94,8 +114,8 @@ def _alias(value: object) -> str:
 
 class Conf:
     BROKER = Setting(_broker, "")
-    QSTASH_URL = Setting(_base_url, "https://qstash.upstash.io", "QSTASH_URL")
-    QSTASH_TOKEN = Setting(_text, "", "QSTASH_TOKEN")
+    QSTASH_URL = Setting(_api_url, "https://qstash.upstash.io", "QSTASH_URL")
+    QSTASH_TOKEN = Setting(_token, "", "QSTASH_TOKEN")
     CURRENT_SIGNING_KEY = Setting(_text, "", "QSTASH_CURRENT_SIGNING_KEY")
     NEXT_SIGNING_KEY = Setting(_text, "", "QSTASH_NEXT_SIGNING_KEY")
     BASE_URL = Setting(_base_url, "", "UPSTASH_WORKFLOW_URL")
@@ -104,7 +124,7 @@ class Conf:
     RECORD = Setting(_flag, True)
     LEASE = Setting(_duration, 30.0)
     DELIVERY_TIMEOUT = Setting(_duration, 900.0)
-    API_TOKEN = Setting(_text, "")
+    API_TOKEN = Setting(_token, "")
     MAX_MESSAGE_SIZE = Setting(_count, 10 * MEGABYTE)
     MAX_HISTORY_SIZE = Setting(_count, 64 * MEGABYTE)
     MAX_STEPS = Setting(_count, 10_000)

@@ -21,6 +21,9 @@ from ..protocol import values
 
 T = TypeVar("T")
 
+# Seconds of work before a progress bar appears
+PROGRESS_DELAY = 1.0
+
 
 class WorkflowCommand(BaseCommand):
     def execute(self, *args: Any, **options: Any) -> str | None:
@@ -36,19 +39,29 @@ class WorkflowCommand(BaseCommand):
         """Print one line. Users' text in it cannot move the cursor."""
         self.stdout.write(values.printable(text), style)
 
+    def note(self, text: object) -> None:
+        """Print one line for the reader, apart from the output that a script may be taking."""
+        self.stderr.write(values.printable(text), self.style.WARNING)
+
     def say_json(self, value: object) -> None:
         # In ASCII, so that it is safe in a terminal and the same in every locale
         self.stdout.write(json.dumps(value, cls=DjangoJSONEncoder))
 
     def progress(self, unit: str, total: int | None = None, *, shown: bool = True) -> "tqdm[NoReturn]":
         """A bar on standard error, if that is a terminal and the work takes a while."""
-        return tqdm(total=total, unit=unit, delay=1, leave=False, disable=not (shown and sys.stderr.isatty()))
+        hidden = not (shown and sys.stderr.isatty())
+        return tqdm(total=total, unit=unit, delay=PROGRESS_DELAY, leave=False, disable=hidden)
 
 
 def require_tables() -> None:
     if not any(app == "workflow_app" for app, _ in MigrationRecorder(connection()).applied_migrations()):
         database = "" if conf.DATABASE == "default" else f" --database {conf.DATABASE}"
         raise CommandError(f"The app's tables are missing. Run `manage.py migrate{database}`.")
+
+
+def accept_any_order(parser: argparse.ArgumentParser) -> None:
+    """Before Python 3.12.7, an option ahead of an optional positional argument makes that unrecognized."""
+    parser.parse_args = parser.parse_intermixed_args  # type: ignore[method-assign]
 
 
 def argument(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -3,22 +3,25 @@
 import json
 import re
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Any
 
+from ..conf import conf
 from ..protocol import values
 
-_NEXT_VALUE = re.compile(r"\S")
+# Files that were joined together have a byte-order mark before each.
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")
 
 
 def parse_json(text: str, what: str) -> Any:
     try:
-        return values.loads(text)
+        return values.loads(text.lstrip("\ufeff").strip())
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{what} is not valid JSON: {_locate(error)}. "
-            """Text needs double quotes, inside the shell's single ones: '{"order": "A7"}'."""
-        ) from None
+        hint = _hint(error) or (
+            """ Text needs double quotes, inside the shell's single ones: '"yes"' or '{"order": "A7"}'."""
+        )
+        raise ValueError(f"{what} is not valid JSON: {_locate(error)}.{hint}") from None
     except ValueError as error:
         raise ValueError(f"{what} is not valid JSON: {error}.") from None
 
@@ -39,18 +42,20 @@ def read_payloads(name: str) -> list[Any]:
     """The one JSON value in a file, or each of its JSON Lines."""
     text = re.sub(r"\r\n?", "\n", read_text(name))
     payloads: list[Any] = []
-    end = 0
+    start, end, line, limit = 0, 0, 1, conf.MAX_MESSAGE_SIZE
     while found := _NEXT_VALUE.search(text, end):
+        line += text.count("\n", start, found.start())
         start = found.start()
         try:
             if payloads and "\n" not in text[end:start]:
-                raise json.JSONDecodeError("Expecting one value a line", text, start)
+                raise json.JSONDecodeError("Expecting one value a line, with no comma after it,", text, start)
             payload, end = values.load_first(text, start)
         except ValueError as error:
-            line = text.count("\n", 0, start) + 1
             raise ValueError(
-                f"{name} is not valid JSON: {_describe(error, line)}. No run was started."
+                f"{name} is not valid JSON: {_describe(error, line)} No run was started."
             ) from None
+        # The client checks this too, but cannot name the line.
+        values.encode(payload, f"The payload at line {line} of {name}", limit)
         payloads.append(payload)
     if not payloads:
         raise ValueError(f"{name} is empty. It must hold one JSON value, or one a line.")
@@ -60,8 +65,22 @@ def read_payloads(name: str) -> list[Any]:
 def _describe(error: ValueError, line: int) -> str:
     """``line`` is where the value begins. One that lacks its end is noticed only on a later line."""
     if not isinstance(error, json.JSONDecodeError):
-        return f"{error}, in the value at line {line}"
-    return _locate(error) + (f", in the value that begins at line {line}" if error.lineno != line else "")
+        return f"{error}, in the value at line {line}."
+    beginning = f", in the value that begins at line {line}" if error.lineno != line else ""
+    return f"{_locate(error)}{beginning}.{_hint(error)}"
+
+
+def _hint(error: json.JSONDecodeError) -> str:
+    """The cause, where the parser only says what it expected."""
+    before, character = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 1]
+    if before.endswith(",") and character in ("]", "}"):
+        return " JSON allows no comma before a closing bracket."
+    if character in ("#", "/", "`"):
+        return " JSON has no comments or code fences."
+    if not (character.isascii() or character.isalnum()):
+        name = unicodedata.name(character, "")
+        return f" It has U+{ord(character):04X} {name} there: retype it in plain ASCII."
+    return ""
 
 
 def _locate(error: json.JSONDecodeError) -> str:

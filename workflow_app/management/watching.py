@@ -2,17 +2,23 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
-from ..brokers.results import FailedAttempt, RunLog, StepLog
+from django.db import connections
+
+from ..brokers.results import FailedAttempt, RunLog
 from ..client import Client
 from ..conf import EMBEDDED, conf
+from ..database import connection, in_callers_transaction
+from ..engine.leases import live_workers
 from ..engine.worker import Worker
+from ..exceptions import WorkflowError
 from ..models import EngineMessage
 from ..reports import RunState
 from ..views import deliver
+from .step_news import StepNews, step_news
 
 # Runs that are followed at a time
 WINDOW = 100
@@ -20,27 +26,38 @@ WINDOW = 100
 EMBEDDED_PAUSE = 0.05
 QSTASH_PAUSE = 1.0
 
-News = StepLog | FailedAttempt | RunLog
+NO_WORKER = "Queued, but no worker is running. Start one: manage.py workflow_worker"
+
+News = StepNews | FailedAttempt | RunLog
 
 
-def watch(run_ids: Sequence[str]) -> Iterator[tuple[str, News]]:
-    """Each step as it finishes, each attempt that fails, and at last each run."""
+def watch(
+    run_ids: Sequence[str], *, ignoring: RunLog | None = None
+) -> Generator[tuple[str, News], None, None]:
+    """Each step as it finishes or pauses, each attempt that fails, and at last each run.
+
+    ``ignoring`` is an earlier run with one of the ids. QStash lists it until it has logged the new one.
+    """
     client, queue = Client(), iter(dict.fromkeys(run_ids))
     # What has been told of each run that is being followed
-    told: dict[str, set[object]] = {}
+    told: dict[str, set[News]] = {}
     ended: list[str] = []
-    with _working() as worker:
+    with _working() as serve:
         while True:
             told.update((run_id, set()) for run_id in islice(queue, WINDOW - len(told)))
-            if worker:
+            if serve:
                 ended = _with_messages(ended)
-                worker.dispatcher.scope = [*told, *ended]
+                serve([*told, *ended])
             if not told:
                 return
             began = time.monotonic()
             # Oldest first, so that the newest of an id's runs is the one that stays
             logs = {log.run_id: log for log in reversed(list(client.logs(list(told))))}
+            if serve and (missing := told.keys() - logs.keys()):
+                raise WorkflowError(f"The engine has no run {min(missing)}. It may have been pruned.")
             for run_id, log in logs.items():
+                if ignoring and (run_id, log.created_at) == (ignoring.run_id, ignoring.created_at):
+                    continue
                 yield from ((run_id, news) for news in _news(log, told[run_id]))
                 if log.state is not RunState.RUNNING:
                     del told[run_id]
@@ -48,14 +65,25 @@ def watch(run_ids: Sequence[str]) -> Iterator[tuple[str, News]]:
                     yield run_id, log
             if told:
                 # Long histories take long to read, and that must not crowd out the work.
-                time.sleep(max(EMBEDDED_PAUSE if worker else QSTASH_PAUSE, 3 * (time.monotonic() - began)))
+                time.sleep(max(EMBEDDED_PAUSE if serve else QSTASH_PAUSE, 3 * (time.monotonic() - began)))
 
 
-def _news(log: RunLog, told: set[object]) -> Iterator[News]:
-    finished: list[tuple[object, News]] = [(s.number, s) for s in log.steps if s.state == "succeeded"]
-    for key, news in [*finished, *((attempt, attempt) for attempt in log.failed_attempts)]:
-        if key not in told:
-            told.add(key)
+def lacks_worker() -> bool:
+    return conf.broker == EMBEDDED and not live_workers().exists()
+
+
+def hides_new_runs() -> bool:
+    """Whether an open transaction would keep a run that is triggered now from whoever is to serve it."""
+    if conf.broker == EMBEDDED and connection().in_atomic_block:
+        return True
+    return any(map(in_callers_transaction, connections.all(initialized_only=True)))
+
+
+def _news(log: RunLog, told: set[News]) -> Iterator[News]:
+    everything: list[News] = [*step_news(log), *log.failed_attempts]
+    for news in everything:
+        if news not in told:
+            told.add(news)
             yield news
 
 
@@ -66,15 +94,22 @@ def _with_messages(run_ids: list[str]) -> list[str]:
 
 
 @contextmanager
-def _working() -> Iterator[Worker | None]:
+def _working() -> Iterator[Callable[[list[str]], None] | None]:
+    """On the embedded engine: a function that names the runs which a worker in this process serves."""
     if conf.broker != EMBEDDED:
         yield None
         return
     worker = Worker(deliver, scope=[])
     thread = threading.Thread(target=worker.run, daemon=True)
+
+    def serve(run_ids: list[str]) -> None:
+        if not thread.is_alive():
+            raise WorkflowError("The worker in this process has crashed. Run `manage.py workflow_worker`.")
+        worker.dispatcher.scope = run_ids
+
     thread.start()
     try:
-        yield worker
+        yield serve
     except BaseException:
         worker.stop()
         raise

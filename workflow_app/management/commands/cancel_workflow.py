@@ -11,7 +11,9 @@ class Command(WorkflowCommand):
     help = "Cancel live runs. A step in flight finishes, but its result is dropped."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("run_ids", nargs="+", type=str.strip, metavar="RUN_ID")
+        parser.add_argument(
+            "run_ids", nargs="+", type=str.strip, metavar="RUN_ID", help="The prefix wfr_ is optional."
+        )
 
     def handle(self, *args: Any, run_ids: list[str], **options: Any) -> None:
         client, not_live = Client(), []

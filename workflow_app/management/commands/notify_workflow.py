@@ -5,15 +5,17 @@ from django.core.management.base import CommandError, CommandParser
 from ...client import Client
 from ...protocol.names import full_run_id
 from ...reports import RunState
-from ..base import WorkflowCommand
+from ..base import WorkflowCommand, accept_any_order
 from ..payloads import parse_json
+from ..watching import NO_WORKER, lacks_worker
 
 
 class Command(WorkflowCommand):
     help = "Send an event to the runs that wait for it."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        parser.add_argument("event", help="The event's id.")
+        accept_any_order(parser)
+        parser.add_argument("event", type=str.strip, help="The event's id.")
         parser.add_argument("data", nargs="?", help="The event's data, as JSON.")
         parser.add_argument(
             "--run-id", type=str.strip, help="Send it to this run, and keep it until that waits."
@@ -31,11 +33,15 @@ class Command(WorkflowCommand):
             self.say(f"{run_id} is not waiting for {event!r} yet. The event is kept for it.")
         elif not woken:
             self.say(f"Nobody was waiting for {event!r}, so it is lost. Use --run-id to keep it for a run.")
+        elif lacks_worker():
+            self.note(NO_WORKER)
 
     def _check_run(self, client: Client, run_id: str) -> str:
         log = next(client.logs(run_id), None)
         if log is None:
-            self.stderr.write(f"No run {run_id} is known yet. Check the id.", self.style.WARNING)
+            self.note(f"No run {run_id} is known yet. Check the id.")
         elif log.state in (RunState.SUCCEEDED, RunState.CANCELED):
             raise CommandError(f"Run {run_id} has ended ({log.state}), and takes no more events.")
+        elif log.state is RunState.FAILED:
+            self.note(f"Run {run_id} has failed. It gets the event only if it is resumed.")
         return run_id

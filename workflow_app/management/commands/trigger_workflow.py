@@ -1,116 +1,119 @@
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
-from django.utils.text import Truncator
 
-from ...brokers.results import FailedAttempt, RunLog, StepLog
+from ... import targets
+from ...brokers.results import FailedAttempt, RunLog
 from ...client import Client
 from ...conf import EMBEDDED, conf
-from ...engine.leases import live_workers
 from ...protocol import values
 from ...protocol.durations import to_seconds
 from ...protocol.settings import FlowControl
 from ...reports import RunState
-from ..base import WorkflowCommand, argument, header
+from ..base import WorkflowCommand, accept_any_order, argument, header
 from ..payloads import parse_json, read_payloads
-from ..watching import watch
+from ..step_news import StepNews
+from ..watching import NO_WORKER, hides_new_runs, lacks_worker, watch
 
-PREVIEW_LENGTH = 100
+_PASSED_ON = ("label", "delay", "not_before", "retries", "retry_delay")
 
 
 class Command(WorkflowCommand):
     help = "Start runs of a workflow."
 
     def add_arguments(self, parser: CommandParser) -> None:
+        accept_any_order(parser)
         add = parser.add_argument
-        add("target", type=str.strip, help="The workflow's URL name or dotted path, or a full URL.")
-        add("payload", nargs="?", help="The payload, as JSON.")
         add(
-            "--payload-file", metavar="FILE", help="One JSON value, or JSON Lines for a run each. - is stdin."
+            "target", nargs="?", type=str.strip, help="The workflow's URL name or dotted path, or a full URL."
         )
+        add("payload", nargs="?", help="The payload, as JSON.")
+        add("--payload-file", metavar="FILE", help="One JSON value, or JSON Lines: a run each. - is stdin.")
         add("--run-id", type=str.strip, help="The run's id. While it is live, no second run starts.")
         add("--wait", action="store_true", help="Show steps as they finish, and exit 0 only on success.")
         add("--json", action="store_true", help="Print one JSON object for each run.")
         add("--label", type=str.strip, action="append", help="A label to find the run by. Can be repeated.")
-        add(
-            "--header",
-            type=argument(header),
-            action="append",
-            default=[],
-            help="'Name: value'. Can be repeated.",
-        )
-        add(
-            "--delay",
-            type=argument(to_seconds),
-            metavar="DURATION",
-            help="Start after this long, such as 10m.",
-        )
+        add("--header", type=argument(header), action="append", help="'Name: value'. Can be repeated.")
+        add("--delay", type=argument(to_seconds), metavar="DURATION", help="Start after this, such as 10m.")
         add("--not-before", type=argument(_moment), metavar="WHEN", help="An ISO 8601 time, or Unix seconds.")
-        add("--retries", type=int, help="Retries for each step that has none of its own.")
+        add("--retries", type=int, metavar="N", help="Retries for each step that has none of its own.")
         add("--retry-delay", metavar="EXPRESSION", help="In milliseconds, such as '1000 * pow(2, retried)'.")
-        add(
-            "--flow-key",
-            "--flow-control-key",
-            type=str.strip,
-            metavar="KEY",
-            help="The run's flow-control key.",
-        )
-        add("--parallelism", type=int, default=0, help="Deliveries at once under the key.")
-        add("--rate", type=int, default=0, help="Deliveries that may start under the key in each period.")
-        add("--period", type=argument(to_seconds), default=1, metavar="DURATION", help="By default 1s.")
+        add("--flow-key", "--flow-control-key", type=str.strip, metavar="KEY", help="The flow-control key.")
+        add("--parallelism", type=int, default=0, metavar="N", help="Deliveries at once under the key.")
+        add("--rate", type=int, default=0, metavar="N", help="Deliveries that start under the key a period.")
+        add("--period", type=argument(to_seconds), metavar="DURATION", help="Of the rate. By default 1s.")
 
     def handle(self, *args: Any, **options: Any) -> None:
-        payloads = _payloads(options)
+        _check_usage(options)
+        payloads, flow_control, client = _payloads(options), _flow_control(options), Client()
+        run_id = options["run_id"]
+        namesake = None if run_id is None else next(client.logs(run_id), None)
         with self.progress("run", len(payloads)) as bar:
-            run_ids = Client().trigger_many(
+            run_ids = client.trigger_many(
                 options["target"],
                 payloads,
-                run_ids=None if options["run_id"] is None else [options["run_id"]],
-                headers=dict(options["header"]),
-                flow_control=_flow_control(options),
+                run_ids=None if run_id is None else [run_id],
+                headers=dict(options["header"] or []),
+                flow_control=flow_control,
                 progress=bar.update,
-                **{
-                    name: options[name] for name in ("label", "delay", "not_before", "retries", "retry_delay")
-                },
+                **{name: options[name] for name in _PASSED_ON},
             )
+        if options["payload_file"] and len(payloads) == 1 and isinstance(payloads[0], list):
+            self.note("The file's list is the payload of one run. For a run each, write one value a line.")
+        if namesake and namesake.state is RunState.RUNNING:
+            self.note(f"{namesake.run_id} is live already, so no second run starts.")
+            namesake = None
         if options["wait"]:
-            self._wait(run_ids, as_json=options["json"])
+            self._wait(run_ids, namesake, as_json=options["json"])
             return
         for run_id in run_ids:
             self.say_json({"run_id": run_id}) if options["json"] else self.say(run_id)
-        if conf.broker == EMBEDDED and not options["json"] and not live_workers().exists():
-            self.stderr.write("Queued, but no worker is running. Start one: manage.py workflow_worker", str)
+        if not options["json"] and lacks_worker():
+            self.note(NO_WORKER)
 
-    def _wait(self, run_ids: list[str], *, as_json: bool) -> None:
+    def _wait(self, run_ids: list[str], namesake: RunLog | None, *, as_json: bool) -> None:
         shows_steps = len(run_ids) == 1 and not as_json
         if shows_steps:
-            self.say(f"Started {run_ids[0]}")
-        unsuccessful = 0
-        with self.progress("run", len(run_ids), shown=len(run_ids) > 1) as bar, _failures_shown_once():
-            for _, news in watch(run_ids):
-                if isinstance(news, RunLog):
-                    unsuccessful += news.state is not RunState.SUCCEEDED
-                    bar.clear()
-                    self._show_run(news, as_json=as_json)
-                    bar.update()
-                elif shows_steps:
-                    self._show_step(news)
-        if unsuccessful:
+            self.say(f"Following {run_ids[0]}")
+        endings: list[RunState] = []
+        try:
+            with (
+                self.progress("run", len(run_ids), shown=len(run_ids) > 1) as bar,
+                _failures_shown_once(run_ids),
+                closing(watch(run_ids, ignoring=namesake)) as watched,
+            ):
+                for _, news in watched:
+                    if isinstance(news, RunLog):
+                        endings.append(news.state)
+                        bar.clear()
+                        self._show_run(news, as_json=as_json)
+                        bar.update()
+                    elif shows_steps:
+                        self._show_step(news)
+        except KeyboardInterrupt:
+            left = run_ids[0] if len(run_ids) == 1 else f"{len(run_ids) - len(endings)} runs"
+            on_worker = " while a worker runs" if conf.broker == EMBEDDED else ""
+            raise CommandError(
+                f"Stopped waiting. {left} will go on{on_worker}, unless cancel_workflow is used.",
+                returncode=130,
+            ) from None
+        if unsuccessful := len(endings) - endings.count(RunState.SUCCEEDED):
             subject = "The run" if len(run_ids) == 1 else f"{unsuccessful} of {len(run_ids)} runs"
-            raise CommandError(f"{subject} did not succeed.")
+            hint = " retry_workflow resumes a failed run." if RunState.FAILED in endings else ""
+            raise CommandError(f"{subject} did not succeed.{hint}")
 
-    def _show_step(self, news: StepLog | FailedAttempt) -> None:
-        if isinstance(news, StepLog):
-            output = "" if news.output is None else f": {_preview(news.output)}"
-            self.say(f"  done    {news.name}{output}")
+    def _show_step(self, news: StepNews | FailedAttempt) -> None:
+        if isinstance(news, StepNews):
+            self.say(f"  {news}")
         else:
-            self.say(f"  failed  {news.step or 'outside a step'}: {news.message}", self.style.WARNING)
+            self.say(f"  failed    {news.step or 'outside a step'}: {news.message}", self.style.WARNING)
+        self.stdout.flush()  # a pipe would hold it back until the run has ended
 
     def _show_run(self, log: RunLog, *, as_json: bool) -> None:
         if as_json:
@@ -121,11 +124,27 @@ class Command(WorkflowCommand):
             self.say(f"{log.run_id} succeeded: {values.dumps(log.result)}", self.style.SUCCESS)
         else:
             self.say(f"{log.run_id} {log.state}" + (f": {log.error}" if log.error else ""), self.style.ERROR)
+        self.stdout.flush()
+
+
+def _check_usage(options: dict[str, Any]) -> None:
+    if not options["target"]:
+        names = ", ".join(sorted({endpoint.name for endpoint in targets.endpoints()})) or "none"
+        raise CommandError(f"Name the workflow to trigger. Known workflows: {names}.")
+    if options["delay"] is not None and options["not_before"] is not None:
+        raise CommandError("Give --delay or --not-before, not both.")
+    if options["wait"] and hides_new_runs():
+        raise CommandError(
+            "--wait cannot be used inside a transaction, since the run starts only when that commits. "
+            "In a test, use workflow_app.testing."
+        )
 
 
 def _payloads(options: dict[str, Any]) -> list[Any]:
     text, name = options["payload"], options["payload_file"]
     if name is None:
+        if text and text.strip().lower().endswith((".json", ".jsonl", ".ndjson")):
+            raise CommandError(f"The payload looks like a file's name. Write --payload-file {text!r}.")
         return [None if text is None else parse_json(text, "The payload")]
     if text is not None:
         raise CommandError("Give a payload or --payload-file, not both.")
@@ -137,9 +156,12 @@ def _payloads(options: dict[str, Any]) -> list[Any]:
 
 def _flow_control(options: dict[str, Any]) -> FlowControl | None:
     if options["flow_key"] is not None:
-        return FlowControl(options["flow_key"], options["parallelism"], options["rate"], options["period"])
-    if options["parallelism"] or options["rate"]:
-        raise CommandError("--parallelism and --rate limit a key. Name it with --flow-key.")
+        if not (options["parallelism"] or options["rate"]):
+            raise CommandError("--flow-key limits nothing by itself. Add --parallelism or --rate.")
+        period = 1 if options["period"] is None else options["period"]
+        return FlowControl(options["flow_key"], options["parallelism"], options["rate"], period)
+    if options["parallelism"] or options["rate"] or options["period"] is not None:
+        raise CommandError("--parallelism, --rate and --period limit a key. Name it with --flow-key.")
     return None
 
 
@@ -151,15 +173,13 @@ def _moment(text: str) -> datetime | float:
     raise ValueError(f"{text!r} is not a time. Write it as 2030-01-31T09:00+01:00, or in Unix seconds.")
 
 
-def _preview(value: object) -> str:
-    return Truncator(values.dumps(value)).chars(PREVIEW_LENGTH)
-
-
 @contextmanager
-def _failures_shown_once() -> Iterator[None]:
-    """Failed attempts are shown anyway. Where logging is not set up, keep it from printing them again."""
-    logger, handler = logging.getLogger("workflow_app"), logging.StreamHandler()
-    handler.addFilter(lambda record: not hasattr(record, "exception"))
+def _failures_shown_once(run_ids: list[str]) -> Iterator[None]:
+    """Where logging is not set up, have it print only what the command does not: a child's errors, say."""
+    logger, handler, own = logging.getLogger("workflow_app"), logging.StreamHandler(), set(run_ids)
+    handler.addFilter(
+        lambda record: getattr(record, "run_id", None) not in own or "on_failure" in record.getMessage()
+    )
     if not logger.hasHandlers():
         logger.addHandler(handler)
     try:

@@ -1,0 +1,133 @@
+import io
+
+import pytest
+from django.core.checks import run_checks
+from django.core.management import call_command
+from django.db import connections
+
+from workflow_app import WorkflowView
+
+EMBEDDED = {"BROKER": "embedded"}
+QSTASH = {
+    "BROKER": "qstash",
+    "QSTASH_TOKEN": "token",
+    "CURRENT_SIGNING_KEY": "key",
+    "BASE_URL": "https://shop.example.com",
+}
+
+
+def problems():
+    found = run_checks(tags=["workflow_app"], include_deployment_checks=True)
+    return {each.id.removeprefix("workflow_app."): str(each) for each in found}
+
+
+@pytest.fixture
+def database(settings, monkeypatch):
+    settings.WORKFLOW = EMBEDDED
+
+    def pretend(vendor, **options):
+        monkeypatch.setattr(connections["default"], "vendor", vendor)
+        monkeypatch.setitem(connections["default"].settings_dict, "OPTIONS", options)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        EMBEDDED,
+        QSTASH,
+        {**EMBEDDED, "API_TOKEN": "x" * 32},
+        {**QSTASH, "QSTASH_URL": "http://127.0.0.1:8080", "BASE_URL": "http://localhost:8000"},
+    ],
+)
+def test_sound_settings_pass(settings, given):
+    settings.WORKFLOW = given
+    assert problems() == {}
+
+
+@pytest.mark.parametrize(
+    ("given", "number", "advice"),
+    [
+        (None, "E001", "must be a dict"),
+        ({"base_url": ""}, "E002", "Did you mean 'BASE_URL'?"),
+        ({"UPSTASH_WORKFLOW_URL": ""}, "E002", "Did you mean 'BASE_URL'?"),
+        ({7: ""}, "E002", "The keys are BROKER, "),
+        ({"DATABASE": "replica"}, "E003", "'replica' is not in DATABASES"),
+        ({**QSTASH, "QSTASH_TOKEN": " "}, "E004", "QSTASH_TOKEN"),
+        ({**QSTASH, "BASE_URL": None}, "E005", "UPSTASH_WORKFLOW_URL"),
+        ({**QSTASH, "CURRENT_SIGNING_KEY": ""}, "E006", "QSTASH_CURRENT_SIGNING_KEY"),
+        ({}, "W003", "'embedded' only by"),
+        ({**QSTASH, "BROKER": None}, "W003", "'qstash' only by"),
+        *[
+            ({**QSTASH, "BASE_URL": f"http://{host}"}, "W004", "public address")
+            for host in ("localhost:8000", "127.0.0.1", "[::1]", "10.0.0.5", "web", "app.internal")
+        ],
+        ({**EMBEDDED, "API_TOKEN": "short"}, "W005", "at least 32"),
+    ],
+)
+def test_a_bad_setting_gives_one_message(settings, given, number, advice):
+    settings.WORKFLOW = given
+    assert list(problems()) == [number]
+    assert advice in problems()[number]
+
+
+@pytest.mark.parametrize(
+    ("given", "numbers"), [(EMBEDDED, ["E007"]), (QSTASH, []), ({**QSTASH, "API_TOKEN": "x" * 32}, ["E007"])]
+)
+def test_only_the_engine_minds_mysql(database, settings, given, numbers):
+    database("mysql")
+    settings.WORKFLOW = given
+    assert list(problems()) == numbers
+
+
+def test_a_router_must_let_the_tables_in(settings):
+    class Router:
+        def allow_migrate(self, db, app_label, **hints):
+            return app_label != "workflow_app"
+
+    settings.WORKFLOW, settings.DATABASE_ROUTERS = EMBEDDED, [Router()]
+    assert list(problems()) == ["E008"]
+
+
+async def coroutine(self, context): ...
+
+
+def generator(self, context):
+    yield
+
+
+@pytest.mark.parametrize(
+    ("attributes", "number"),
+    [
+        ({}, "E009"),
+        ({"workflow": coroutine}, "E010"),
+        ({"workflow": generator}, "E010"),
+        ({"workflow": lambda self, context: None, "retry_delay": 1000}, "E011"),
+    ],
+)
+def test_a_workflow_that_cannot_run_is_named(routes, settings, attributes, number):
+    settings.WORKFLOW = EMBEDDED
+    routes.serve(type("Faulty", (WorkflowView,), attributes))
+    assert list(problems()) == [number]
+    assert "Faulty" in problems()[number]
+
+
+@pytest.mark.parametrize(
+    ("options", "numbers"),
+    [
+        ({}, ["W001"]),
+        ({"transaction_mode": "immediate"}, ["W002"]),
+        ({"transaction_mode": "EXCLUSIVE", "init_command": "pragma journal_mode = wal;"}, []),
+    ],
+)
+def test_sqlite_must_be_set_up_to_share(database, options, numbers):
+    database("sqlite", **options)
+    assert list(problems()) == numbers
+
+
+@pytest.mark.parametrize("deploy", [False, True])
+def test_warnings_appear_only_with_deploy(deploy):
+    out = io.StringIO()
+    call_command("check", tags=["workflow_app"], deploy=deploy, stdout=out, stderr=out)
+    assert ("workflow_app.W003" in out.getvalue()) is deploy

@@ -1,0 +1,70 @@
+"""A run's steps in the words in which a command tells of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from django.utils.text import Truncator
+
+from ..brokers.base import Json
+from ..brokers.results import RunLog, StepLog
+from ..protocol import history, values
+
+PREVIEW_LENGTH = 100
+
+_PAUSES = {
+    history.SLEEP_FOR: "sleeping",
+    history.SLEEP_UNTIL: "sleeping",
+    history.WAIT: "waiting",
+    history.WAIT_FOR_WEBHOOK: "waiting",
+}
+
+
+@dataclass(frozen=True)
+class StepNews:
+    number: int
+    status: str
+    name: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.status:8}  {self.name}" + (f": {self.detail}" if self.detail else "")
+
+
+def step_news(log: RunLog) -> Iterator[StepNews]:
+    """The steps that have finished, and those for which the run stands still."""
+    raw = {
+        step.get("stepId"): step for group in log.raw.get("steps") or [] for step in group.get("steps") or []
+    }
+    for step in log.steps:
+        fields = raw.get(step.number, {})
+        if step.state == "succeeded":
+            yield StepNews(step.number, "done", step.name, _outcome(step, fields))
+        elif step.state == "failed" and step.kind == history.RUN and isinstance(step.output, dict):
+            error = f"{step.output.get('type')}: {step.output.get('message')}"
+            yield StepNews(step.number, "caught", step.name, error)
+        elif step.state == "running" and step.kind in _PAUSES:
+            event = fields.get("waitEventId") if step.kind == history.WAIT else None
+            yield StepNews(
+                step.number, _PAUSES[step.kind], step.name, f"for event {event!r}" if event else ""
+            )
+
+
+def _outcome(step: StepLog, fields: Json) -> str:
+    output = step.output
+    if fields.get("waitTimeout"):
+        return "timed out"
+    if step.kind == history.CALL and isinstance(output, dict):
+        return f"status {output.get('status')}"
+    if step.kind == history.INVOKE and isinstance(output, dict):
+        if output.get("isFailed") or output.get("isCanceled"):
+            return "the child failed" if output.get("isFailed") else "the child was canceled"
+        body = output.get("body")
+        return _show(values.decode(body) if isinstance(body, str) else body)
+    if step.kind == history.CREATE_WEBHOOK and isinstance(output, dict):
+        return str(output.get("webhookUrl", ""))
+    return "" if step.kind in (history.NOTIFY, history.WAIT_FOR_WEBHOOK) else _show(output)
+
+
+def _show(value: Any) -> str:
+    return "" if value is None else Truncator(values.dumps(value)).chars(PREVIEW_LENGTH)
