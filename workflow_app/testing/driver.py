@@ -17,7 +17,7 @@ from .transactions import send_deferred
 from .virtual_time import VirtualClock
 from .worker import SandboxWorker
 
-MAX_DELIVERIES = 2000
+MAX_DELIVERIES = 1000
 # Seconds. Three sleeps of 0.1 must be over after 0.3, whatever floats make of the sum.
 _ROUNDING = 1e-4
 
