@@ -6,7 +6,9 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from django.conf import settings
 from django.urls import Resolver404, URLPattern, URLResolver, get_resolver
+from django.utils import translation
 from django.utils.encoding import iri_to_uri
 from django.utils.module_loading import import_string
 from django.utils.regex_helper import normalize
@@ -87,7 +89,7 @@ def resolve(target: Target) -> tuple[str, StepSettings]:
 
 def _path_of(target: Target) -> str:
     known = endpoints()
-    found = [each for each in known if target in (each.url_name, each.view_class, each.dotted_path)]
+    found = [each for each in known if target in (each.name, each.view_class, each.dotted_path)]
     view_class = None if found else _import_workflow(target)
     found = found or [each for each in known if each.view_class is view_class]
     for endpoint in found:
@@ -122,7 +124,9 @@ def _is_workflow(view_class: object) -> bool:
 @lru_cache(maxsize=4096)
 def _endpoint_at(resolver: URLResolver, path: str) -> Endpoint | None:
     try:
-        match = resolver.resolve(unquote(path))
+        # Under i18n_patterns a path matches only in its own language, which no worker has activated.
+        with translation.override(translation.get_language_from_path(path) or settings.LANGUAGE_CODE):
+            match = resolver.resolve(unquote(path))
     except Resolver404:
         return None
     view: Any = match.func
@@ -134,7 +138,8 @@ def _endpoint_at(resolver: URLResolver, path: str) -> Endpoint | None:
 
 @lru_cache(maxsize=8)
 def _endpoints(resolver: URLResolver) -> list[Endpoint]:
-    return list(_walk(resolver.url_patterns, "", []))
+    with translation.override(translation.get_supported_language_variant(settings.LANGUAGE_CODE)):
+        return list(_walk(resolver.url_patterns, "", []))
 
 
 def _walk(

@@ -13,12 +13,19 @@ MAX_REDIRECTS = 10
 _MAX_ORIGINS = 256
 
 
+class _Session(requests.Session):
+    def rebuild_auth(self, request: requests.PreparedRequest, response: requests.Response) -> None:
+        """On a redirect, drop credentials as usual, but add none from ``.netrc``."""
+        if self.should_strip_auth(response.url, request.url):  # type: ignore[no-untyped-call]
+            request.headers.pop("authorization", None)
+
+
 class _Pool(threading.local):
     pid = 0
 
     def renew(self) -> None:
         self.pid = os.getpid()
-        self.session = requests.Session()
+        self.session = _Session()
         self.session.max_redirects = MAX_REDIRECTS
         self.environments: dict[str, Any] = {}
 
@@ -31,8 +38,14 @@ def send(method: str, url: str, headers: Headers, body: bytes, **options: Any) -
     if _pool.pid != os.getpid():  # a forked server must not share its parent's sockets
         _pool.renew()
     _pool.session.cookies.clear()
-    request = requests.Request(method, url, headers=headers, data=body).prepare()
-    return _pool.session.send(request, **{**_environment(url), **options})
+    request = requests.Request(method, url, headers=headers, data=body, hooks={"response": _skip_redirect})
+    return _pool.session.send(request.prepare(), **{**_environment(url), **options})
+
+
+def _skip_redirect(response: requests.Response, **options: Any) -> None:
+    """``requests`` would read a redirect's body into memory, however long it goes on."""
+    if response.is_redirect:
+        response.raw.close()
 
 
 def _environment(url: str) -> Any:

@@ -39,7 +39,7 @@ class QStash(Broker):
     def publish(self, messages: Sequence[Message]) -> list[Published]:
         replies = self._send_messages(messages)
         if not isinstance(replies, list) or len(replies) != len(messages):
-            raise BrokerError(f"QStash's reply does not match the {len(messages)} messages: {replies!r:.200}")
+            raise _unexpected(replies, f"a list of {len(messages)}")
         published, errors, started = [], [], []
         for message, reply in zip(messages, replies, strict=True):
             if not isinstance(reply, dict) or reply.get("error"):
@@ -145,7 +145,7 @@ class QStash(Broker):
     def _query(self, method: str, path: str, filters: Filters, headers: h.Headers | None = None) -> Json:
         reply = self._request(method, f"{path}?{urlencode(filters, doseq=True)}", headers)
         if not isinstance(reply, dict):
-            raise BrokerError(f"QStash's reply is not a JSON object: {reply!r:.200}. Check QSTASH_URL.")
+            raise _unexpected(reply, "a JSON object")
         return reply
 
     def _request(self, method: str, path: str, headers: h.Headers | None = None, body: bytes = b"") -> Any:
@@ -178,7 +178,13 @@ def _path(*segments: str) -> str:
 
 def _listed(reply: Any) -> list[Json]:
     """Some replies are a list or one object, depending on the server's version."""
+    if isinstance(reply, str | bytes):
+        raise _unexpected(reply, "JSON")
     return [item for item in (reply if isinstance(reply, list) else [reply]) if isinstance(item, dict)]
+
+
+def _unexpected(reply: Any, expected: str) -> BrokerError:
+    return BrokerError(f"QStash's reply is not {expected}: {reply!r:.200}. Check QSTASH_URL.")
 
 
 def _error_text(reply: Any) -> str:

@@ -8,7 +8,7 @@ from ..protocol import headers as h
 from ..protocol import values
 from ..protocol.answers import Answer
 from ..protocol.callbacks import joined_headers
-from ..protocol.history import RUN
+from ..protocol.history import RUN, from_base64
 from ..protocol.results import is_failure
 from ..reports import RunState
 from .base import Json
@@ -75,7 +75,7 @@ class StepLog:
     @classmethod
     def read(cls, item: Json) -> "StepLog":
         out, state = item.get("out"), _STEP_STATES.get(item.get("state", ""), "running")
-        output = values.decode(out) if isinstance(out, str) else out
+        output: Any = values.decode(out) if isinstance(out, str) else out
         # To the broker, an exception that ``catch`` named is a result like any other.
         if item.get("stepType") == RUN and isinstance(out, str) and is_failure(out):
             state, [output] = "failed", output.values()
@@ -178,7 +178,7 @@ class FailedRun:
             item.get("workflowUrl", ""),
             _moment(item.get("workflowCreatedAt")),
             _labels(item),
-            values.decode(item.get("body")),
+            values.decode(item.get("body") or from_base64(item.get("bodyBase64") or "")),
             answer.status,
             answer.error.message,
             answer.error.step,

@@ -15,7 +15,7 @@ from ..protocol.history import CALL, History
 from ..protocol.messages import Start, step_fields
 from ..protocol.names import new_run_id
 from ..protocol.requests import Kind, Request
-from ..protocol.settings import StepSettings, read_settings
+from ..protocol.settings import NO_SETTINGS, StepSettings, read_settings
 from ..reports import DeliveryReport, RunEnded, RunState
 from .context import WorkflowContext
 from .environment import Environment
@@ -96,14 +96,16 @@ def _trigger(workflow: Workflow, report: DeliveryReport, environment: Environmen
     payload = _history(request, environment).first.data
     request.history = None  # the run's real history begins with the start published here
     # The trigger's settings come back as the effective configuration. Retries may be the count so far.
-    settings = read_settings({k: v for k, v in request.headers.items() if k != h.RETRIES})
+    settings = NO_SETTINGS
+    with suppress(ValueError):  # the broker has them already, so what cannot be read need not be repeated
+        settings = read_settings({k: v for k, v in request.headers.items() if k != h.RETRIES})
     return _start(workflow, report, environment, payload, settings, {h.TRIGGER_BY_SDK: "true"})
 
 
 def _plain_start(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
     request = report.request
     request.headers[h.RUN_ID] = new_run_id()
-    return _start(workflow, report, environment, request.body, StepSettings(), {})
+    return _start(workflow, report, environment, request.body, NO_SETTINGS, {})
 
 
 def _start(
