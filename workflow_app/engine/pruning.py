@@ -10,6 +10,7 @@ from django.db.models import Exists, F, Model, OuterRef, QuerySet
 from .. import clock
 from ..database import connection, writing
 from ..models import EngineEntry, EngineEvent, EngineKey, EngineMessage, EngineRun
+from .broker import Engine
 from .runs import DEDUPLICATION_WINDOW
 
 K = TypeVar("K")
@@ -49,6 +50,13 @@ def spread(held: Collection[K], holders: Mapping[K, Collection[K]]) -> set[K]:
     while more := {run for run, others in holders.items() if run not in found and found.intersection(others)}:
         found |= more
     return found
+
+
+def give_up(retention: Retention) -> None:
+    """Make the old failed runs that nothing holds no longer resumable."""
+    failed = EngineRun.objects.filter(dlq_id__isnull=False, ended_at__lt=retention.cutoff)
+    for batch in batches(failed.only(*_FIELDS)):
+        Engine().discard([run.dlq_id for run in _expired(batch, retention) if run.dlq_id])
 
 
 def prune_runs(retention: Retention) -> Iterator[int]:
@@ -126,11 +134,10 @@ def _is_old(run: EngineRun, retention: Retention) -> bool:
 
 
 def _delete(runs: Sequence[EngineRun]) -> int:
-    successors = {run.id: run.resumed_as for run in runs}
     with writing():
-        # It waits for no run, and leaves one that has been resumed since it was judged.
-        locked = EngineRun.objects.filter(id__in=successors).select_for_update(skip_locked=True)
-        pks = [pk for pk, successor in locked.values_list("id", "resumed_as") if successor == successors[pk]]
+        # It waits for no run: the next prune will do.
+        locked = EngineRun.objects.filter(id__in=[run.id for run in runs]).select_for_update(skip_locked=True)
+        pks = list(locked.values_list("id", flat=True))
         EngineMessage.objects.filter(run__in=pks).delete()
         EngineEvent.objects.filter(owner__in=pks).delete()
         EngineEntry.objects.filter(run__in=pks).delete()

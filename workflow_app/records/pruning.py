@@ -5,6 +5,7 @@ Each stage keeps what the one before has kept, so an interrupted prune harms no 
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from django.db.models import Q, QuerySet
@@ -17,7 +18,7 @@ from ..engine.pruning import Retention, batches
 from ..models import Receipt, WorkflowRun
 from ..models.records import to_datetime
 from ..protocol.durations import Duration, to_seconds
-from .holds import FIELDS, LINKS, QStashHolds
+from .holds import FIELDS, QStashHolds
 
 # A receipt is a namesake's only if it is older than a run by more than two hosts' clocks can differ.
 CLOCK_SKEW = 3600
@@ -32,10 +33,9 @@ def prune(
 ) -> Counter[str]:
     """Returns how many of each kind of thing were deleted or, with ``dry_run``, would be."""
     retention = Retention(clock.now() - to_seconds(older_than), include_resumable, dry_run)
-    if conf.broker == QSTASH and include_resumable and not dry_run:
-        holds = QStashHolds(retention)
-        for batch in batches(_old_records(to_datetime(retention.cutoff))):
-            holds.give_up(batch)
+    if include_resumable and not dry_run:
+        _give_up(retention)
+        retention = replace(retention, include_resumable=False)
     pruner = _Pruner(retention)
     stages = {"receipts": pruner.prune_receipts(), "records": pruner.prune_records()}
     if engine.has_tables():
@@ -53,10 +53,20 @@ def prune(
     return deleted
 
 
+def _give_up(retention: Retention) -> None:
+    """The broker decides between this and a resume, so nothing is deleted that a run then goes on to need."""
+    if engine.has_tables():
+        engine.give_up(retention)
+    if conf.broker == QSTASH:
+        holds = QStashHolds(retention)
+        for batch in batches(_old_records(to_datetime(retention.cutoff))):
+            holds.give_up(batch)
+
+
 def _old_records(cutoff: datetime) -> QuerySet[WorkflowRun]:
     """Those that ended before ``cutoff``, and those that have been overdue since, whose run may have."""
     overdue = Q(ended_at__isnull=True, created_at__lt=cutoff) & ~Q(due_at__gte=cutoff)
-    return WorkflowRun.objects.filter(Q(ended_at__lt=cutoff) | overdue).only(*FIELDS, *LINKS)
+    return WorkflowRun.objects.filter(Q(ended_at__lt=cutoff) | overdue).only(*FIELDS)
 
 
 class _Pruner:

@@ -3,6 +3,7 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 from django.db import DatabaseError
 
+from ...exceptions import BrokerError
 from ...protocol import headers as h
 from ...records.checking import Check, Finding, Problem, Tally, Verdict
 from ...records.export import BadExport
@@ -14,7 +15,7 @@ WOULD_BREAK, NOT_EXAMINED = 1, 2
 
 
 class WouldBreak(CommandError):
-    pass
+    """The one error that is a verdict on the code."""
 
 
 class Command(WorkflowCommand):
@@ -55,15 +56,17 @@ class Command(WorkflowCommand):
             else:
                 with self.progress("run", live_records().count(), shown=shown) as bar:
                     check.examine_live_runs(bar.update)
-        finally:
-            for workflow, tally in sorted(check.workflows.items()):
-                self._show(workflow, tally)
-            # What was found before the broker failed still stands.
-            if broken := check.count(Verdict.BREAKS):
-                raise WouldBreak(
-                    f"{_runs(broken)} would break. Undo the change, or guard it with context.patched().",
-                    returncode=WOULD_BREAK,
-                )
+        except BrokerError as error:
+            if not check.count(Verdict.BREAKS):
+                raise
+            self.note(f"The check was cut short, but what it had found stands. {error}")
+        for workflow, tally in sorted(check.workflows.items()):
+            self._show(workflow, tally)
+        if broken := check.count(Verdict.BREAKS):
+            raise WouldBreak(
+                f"{_runs(broken)} would break. Undo the change, or guard it with context.patched().",
+                returncode=WOULD_BREAK,
+            )
         if unexamined := check.count(Verdict.UNEXAMINED):
             raise CommandError(f"{_runs(unexamined)} could not be examined.")
         self.say(f"{_runs(check.count(Verdict.SAFE))} checked. None would break.", self.style.SUCCESS)
