@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet
 
 from .. import clock
 from ..conf import conf
-from ..models import EngineMessage, EngineWorker
+from ..models import EngineKey, EngineMessage, EngineWorker
 from .claims import Claim
 from .ledger import Ledger
 
@@ -43,7 +43,10 @@ class Leases:
         tokens = [claim.message.lease for claim in claims]
         held.filter(lease__in=tokens).update(due=expiry)
         # A commit can succeed although the connection broke before saying so. Those claims never started.
-        held.exclude(lease__in=tokens).update(state=State.READY, due=ledger.now, lease="")
+        unknown = held.exclude(lease__in=tokens)
+        if keys := set(unknown.values_list("flow_key", flat=True)):
+            unknown.update(state=State.READY, due=ledger.now, lease="")
+            EngineKey.objects.filter(key__in=keys, has_backlog=True).update(wake_at=ledger.now)
         if self._announces:
             heartbeat = EngineWorker(self.worker_id, socket.gethostname(), os.getpid(), expiry)
             ledger.sql.insert([heartbeat], if_absent=True)

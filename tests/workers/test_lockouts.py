@@ -1,7 +1,8 @@
-"""A worker that was kept from the database assumes that the others were too. On a virtual clock."""
+"""What a dispatcher does about leases once it is back in touch with the database. On a virtual clock."""
 
 import pytest
 
+from workflow_app import FlowControl
 from workflow_app.engine.dispatcher import Dispatcher
 
 LEASE = 30
@@ -57,3 +58,44 @@ def test_the_grace_period_ends_after_half_a_lease(site, holder, is_new):
     site.now += 10 * LEASE
 
     assert takes_over_after(site, other, LEASE) == LEASE / 2
+
+
+class TestAClaimWhoseCommitWasNeverConfirmed:
+    @pytest.fixture
+    def executed(self, site):
+        """Of two runs under one key, the first is claimed by a dispatcher that does not know it."""
+        executed = []
+
+        @site.serve
+        def flow(context):
+            context.run("step", lambda: executed.append(context.workflow_run_id))
+
+        for name in ("claimed", "held"):
+            site.client.trigger(flow, run_id=name, retries=0, flow_control=FlowControl("key", parallelism=1))
+            site.worker.dispatcher.dispatch([], ONE_STEP)
+        site.worker.dispatcher.claims.clear()
+        return executed
+
+    def renew(self, site):
+        site.now += LEASE / 6
+        site.worker.dispatcher.dispatch([], {})
+
+    def test_is_given_back_and_costs_no_attempt(self, site, executed):
+        self.renew(site)
+        site.settle()
+
+        assert sorted(executed) == ["wfr_claimed", "wfr_held"]
+
+    def test_is_not_executed_if_its_run_was_canceled_meanwhile(self, site, executed):
+        site.client.cancel("claimed")
+        self.renew(site)
+        site.settle()
+
+        assert executed == ["wfr_held"]
+
+    def test_does_not_strand_its_keys_backlog_if_its_run_is_canceled_afterwards(self, site, executed):
+        self.renew(site)
+        site.client.cancel("claimed")
+        site.settle()
+
+        assert executed == ["wfr_held"]
