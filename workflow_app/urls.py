@@ -1,6 +1,6 @@
 """``include("workflow_app.urls")`` mounts the embedded engine's HTTP side."""
 
-from django.urls import include, path, re_path
+from django.urls import URLPattern, URLResolver, include, path, re_path
 
 from .engine.api import events, failed, hooks, messages, runs
 from .engine.api.views import resource
@@ -14,7 +14,7 @@ _failed_runs = [
     path("dlq/<dlq_id>", resource(GET=failed.show, DELETE=failed.discard)),
 ]
 
-_api = [
+_api: list[URLPattern | URLResolver] = [
     path("publish/<path:url>", resource(POST=messages.publish)),
     path("batch", resource(POST=messages.publish_batch)),
     path("trigger/<path:url>", resource(POST=messages.trigger)),
