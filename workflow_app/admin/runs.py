@@ -101,7 +101,9 @@ class WorkflowRunAdmin(_ModelAdmin):
 
     @admin.display(description=_("current step"))
     def step(self, run: Any) -> str:
-        return format_html('{0}<div class="wf-quiet" title="{1}">{1}</div>', run.current_step, run.error_start)
+        return format_html(
+            '{0}<div class="wf-quiet" title="{1}">{1}</div>', run.current_step, run.error_start
+        )
 
     @admin.display(description=_("labels"))
     def label_links(self, run: WorkflowRun) -> str:

@@ -49,6 +49,7 @@ class Watchdog:
         is_late = Q(due_at__lt=cutoff) | Q(
             Exists(children),
             ~Exists(children.exclude(ended_at__lt=cutoff)),
+            state=WorkflowRun.State.WAITING,
             due_at__isnull=True,
         )
         if self._is_embedded:
@@ -64,7 +65,8 @@ class Watchdog:
         """Those that are overdue, by run id. The runs need not be saved."""
         live = [run for run in runs if run.state in LIVE_STATES]
         messages = self._messages_of(live) if self._is_embedded else {}
-        ends = self._ends_of_children([run.pk for run in live if run.pk and run.due_at is None])
+        waiting = [run.pk for run in live if run.pk and run.state == WorkflowRun.State.WAITING]
+        ends = self._ends_of_children(waiting)
         found = {}
         for run in live:
             due, key = messages.get(run.run_id) or (run.due_at or ends.get(run.pk), run.flow_key)

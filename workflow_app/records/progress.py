@@ -1,11 +1,12 @@
 """Moves one run's records on by what a report says, and never back.
 
 Reports come late, twice and out of order. A history only grows, so its length says which is newer; and
-a step or a run that has ended stays as it ended.
+a run that has ended, or a step whose result is known, stays as it ended.
 """
 
 from collections.abc import Iterable
 from datetime import datetime
+from functools import cached_property
 from typing import NamedTuple
 
 from .. import clock
@@ -112,9 +113,11 @@ class Progress:
         """Add what the broker's log knows and no report has told."""
         for record, state, seconds, subject, due in logged:
             at, is_new = to_datetime(seconds), record.number > self.run.step_count
+            if state == Step.SUCCEEDED:
+                self._reopen(record)
             step = self._step(record, at)
             if step and state == Step.SUCCEEDED:
-                self._close_by(step, record, max(at, step.queued_at))
+                self._close_by(step, record, step.ended_at or max(at, step.queued_at))
             elif step and (is_new or not step.attempts):
                 step.state, step.subject = state, storable(subject) or step.subject
                 step.due_at = to_datetime(due) if due else step.due_at
@@ -128,6 +131,7 @@ class Progress:
         if history is None or request.kind is not Kind.DELIVERY:
             return
         for record in history.steps(run.entry_count):
+            self._reopen(record)
             step = self._step(record, at)
             if step and not record.is_plan:
                 self._close_by(step, record, at)
@@ -179,6 +183,20 @@ class Progress:
         self.changed_steps[step.number] = step
         return step
 
+    def _reopen(self, record: StepRecord) -> None:
+        """What became of a step that its run's end closed is a guess, which the history corrects."""
+        run = self.run
+        if not run.has_ended or record.number > run.step_count:
+            return
+        step = self.changed_steps.get(record.number) or self._closed_by_the_end.get(record.number)
+        if step and step.ended_at == run.ended_at and not (step.name if record.is_plan else step.output_json):
+            self._open[step.number] = step
+
+    @cached_property
+    def _closed_by_the_end(self) -> dict[int, RunStep]:
+        steps = RunStep.objects.filter(run=self.run.pk, ended_at=self.run.ended_at, output_json="")
+        return {step.number: step for step in steps}
+
     def _close_by(self, step: RunStep, result: StepRecord, at: datetime) -> None:
         self._close(step, Step.FAILED if is_failure(result.out) else Step.SUCCEEDED, at)
         step.output_json = step_output(result)
@@ -196,8 +214,8 @@ class Progress:
         run = self.run
         if run.ended_at:
             for step in list(self._open.values()):
-                is_cause = run.state == Run.FAILED and step.state in (Step.RETRYING, Step.RUNNING)
-                self._close(step, Step.FAILED if is_cause else Step.CANCELED, run.ended_at)
+                is_cut_off = run.state == Run.FAILED and step.state not in (Step.RETRYING, Step.RUNNING)
+                self._close(step, Step.CANCELED if is_cut_off else run.state, run.ended_at)
         elif steps := list(self._open.values()):
             busy = [step for step in steps if step.state not in _WITH_THE_BROKER]
             first = (busy or [step for step in steps if step.state == Step.WAITING] or steps)[0]

@@ -67,7 +67,7 @@ def _reconcile(logs: Sequence[RunLog]) -> list[WorkflowRun]:
         if record is None:
             record = _stand_in(log)
         elif before is None or not _agrees(record, log):
-            record = _repair(record.pk, log)
+            record = _repair(record.pk, log, is_new=before is None)
         records.append(record)
     return records
 
@@ -87,7 +87,7 @@ def _agrees(record: WorkflowRun, log: RunLog) -> bool:
     return record.has_ended or (record.state in LIVE_STATES and record.step_count >= len(log.steps))
 
 
-def _repair(pk: int, log: RunLog) -> WorkflowRun:
+def _repair(pk: int, log: RunLog, *, is_new: bool = False) -> WorkflowRun:
     with writing():
         run = WorkflowRun.objects.select_for_update().get(pk=pk)
         progress = Progress(run, RunStep.objects.filter(run=run, ended_at__isnull=True))
@@ -96,8 +96,9 @@ def _repair(pk: int, log: RunLog) -> WorkflowRun:
             if run.state != log.state:
                 run.ended_at = None
             progress.ended(_ending(log))
-        elif not run.has_ended and run.state not in LIVE_STATES:
-            run.state = live_state(log)
+        elif not run.has_ended and (run.state not in LIVE_STATES or (is_new and not run.open_step_count)):
+            # A log does not say when the next delivery is due.
+            run.state, run.due_at = live_state(log).value, None
         run.created_ms = run.created_ms or _address(log).created_ms
         run.save(using=conf.DATABASE)
         steps = list(progress.changed_steps.values())

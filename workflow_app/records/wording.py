@@ -17,7 +17,8 @@ def length(duration: timedelta) -> str:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 59.95:
         return f"{round(seconds, 1):g} s"
-    rest, parts = round(seconds), []
+    rest = round(seconds)
+    parts: list[str] = []
     for unit, size in _UNITS:
         count, rest = divmod(rest, size)
         if count or parts:

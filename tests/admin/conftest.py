@@ -1,0 +1,89 @@
+import re
+from html.parser import HTMLParser
+
+import pytest
+from django.contrib.auth.models import Permission
+from django.test import Client
+from django.urls import reverse
+
+from tests.records.scenes import either_site, record  # noqa: F401
+
+_VOID = {"input", "br", "link", "meta", "img"}
+
+
+class Page(HTMLParser):
+    """A response as a reader sees it."""
+
+    def __init__(self, response):
+        super().__init__()
+        self.response, self.html = response, response.content.decode()
+        self.tags, self._open, self._texts = [], [], []
+        self.feed(self.html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+        if tag not in _VOID:
+            self._open.append({tag, f"#{dict(attributes).get('id')}"})
+
+    def handle_endtag(self, tag):
+        if tag not in _VOID:
+            assert tag in self._open.pop(), f"</{tag}> closes another element"
+
+    def handle_data(self, data):
+        self._texts.append((set().union(*self._open), data))
+
+    def text(self, within="#main"):
+        """The text inside a tag, or an element given as ``#id``."""
+        return re.sub(r"\s+", " ", "".join(text for around, text in self._texts if within in around)).strip()
+
+    @property
+    def links(self):
+        return [attributes["href"] for tag, attributes in self.tags if tag == "a"]
+
+    @property
+    def run_ids(self):
+        return [run.run_id for run in self.response.context["cl"].result_list]
+
+
+class Operator:
+    def __init__(self, user):
+        self.user, self.client = user, Client()
+        self.client.force_login(user)
+
+    def url(self, page, run_id=None, *more):
+        args = [record(run_id).pk, *more] if run_id else []
+        return reverse(f"admin:workflow_app_workflowrun_{page}", args=args)
+
+    def open(self, page, run_id=None, /, **query):
+        return _page(self.client.get(self.url(page, run_id), query))
+
+    def list(self, **query):
+        return self.open("changelist", **query)
+
+    def run(self, run_id, **query):
+        return self.open("change", run_id, **query)
+
+    def confirm(self, action, run_id, **data):
+        return _page(self.client.post(self.url(action, run_id), data, follow=True))
+
+
+def _page(response):
+    assert response.status_code == 200
+    return Page(response)
+
+
+@pytest.fixture
+def operator(admin_user):
+    return Operator(admin_user)
+
+
+@pytest.fixture
+def staff(django_user_model):
+    """Makes an operator who has only these permissions."""
+
+    def make(*names):
+        user = django_user_model.objects.create(username="-".join(["staff", *names]), is_staff=True)
+        user.user_permissions.set(Permission.objects.get(codename=f"{name}_workflowrun") for name in names)
+        return Operator(user)
+
+    return make

@@ -1,0 +1,68 @@
+"""The demo as ``make serve`` runs it, in headless Chromium."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.processes import ROOT, Process
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+
+
+@pytest.fixture(scope="session")
+def served(tmp_path_factory):
+    """What the command prints, by its label."""
+    folder = tmp_path_factory.mktemp("serve")
+    environment = {
+        **os.environ,
+        "DATABASE_URL": f"sqlite:///{folder}/db.sqlite3",
+        "DJANGO_SETTINGS_MODULE": "project.settings",
+    }
+    manage = [sys.executable, "manage.py"]
+    subprocess.run([*manage, "migrate", "--verbosity", "0"], cwd=ROOT, env=environment, check=True)
+    process = Process([*manage, "serve", "--port", "0"], folder / "log", cwd=ROOT, env=environment)
+    try:
+        process.says("attempt 6 of step 'charge'")  # the last of the samples to fail
+        yield dict(re.findall(r"^(Admin|Username|Password): +(\S+)", process.output, re.MULTILINE))
+        process.press_ctrl_c()
+        assert process.exit_status() == 0, process.output
+        assert "Traceback" not in process.output
+    finally:
+        process.destroy()
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    # Without one on PATH, Playwright takes its own: `playwright install chromium`.
+    program = next(filter(None, map(shutil.which, BROWSERS)), None)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(served, chromium):
+    """The run list, logged in. A script's error, or a missing or outside asset, fails the test."""
+    faults = []
+    context = chromium.new_context(permissions=["clipboard-read", "clipboard-write"])
+    page = context.new_page()
+    origin = served["Admin"].partition("/admin/")[0]
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: request.url.startswith(origin) or faults.append(request.url))
+    page.on(
+        "response", lambda reply: reply.status < 400 or "favicon" in reply.url or faults.append(reply.url)
+    )
+    page.goto(served["Admin"])
+    page.get_by_label("Username").fill(served["Username"])
+    page.get_by_label("Password").fill(served["Password"])
+    page.get_by_role("button", name="Log in").click()
+    expect(page.locator("#result_list")).to_be_visible()
+    yield page
+    context.close()
+    assert faults == []

@@ -1,0 +1,96 @@
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.processes import eventually
+
+STATES = ["queued", "running", "sleeping", "waiting", "succeeded", "failed", "canceled"]
+
+
+def open_run(page, served, query):
+    """The oldest match, which is a sample whatever other tests have started."""
+    page.goto(f"{served['Admin']}?{query}")
+    page.locator("#result_list tbody th a").last.click()
+    expect(page.locator("#run-state")).to_be_visible()
+
+
+def reload_until(page, state):
+    eventually(lambda: page.reload() and page.locator("#run-state").inner_text() == state)
+
+
+def test_the_list_has_runs_in_every_state_and_finds_one_by_its_payload(page):
+    for state in STATES:
+        page.locator(f".wf-tallies .wf-{state}").click()
+        page.wait_for_url(f"**/?state={state}")
+        assert set(page.locator(".field-state_badge .wf-badge:first-child").all_inner_texts()) == {state}
+
+    page.locator("#changelist-filter").get_by_role("link", name="Clear all filters").click()
+    page.locator("#searchbar").fill("1000000")
+    page.keyboard.press("Enter")
+
+    expect(page.locator("#result_list tbody tr")).to_have_count(1)
+    expect(page.locator("#result_list")).to_contain_text("There are not 1000000")
+
+
+def test_a_run_unfolds_to_its_attempts_stacks_and_replay_command(page, served):
+    open_run(page, served, "label=card-flaky")
+    charge = page.locator("#step-2")
+    expect(charge.locator("rect.wf-bar-failed")).to_have_count(2)
+    expect(charge.get_by_text("Attempt 3")).to_be_hidden()
+
+    charge.locator("summary").first.click()
+    charge.locator(".wf-stack summary").first.click()
+    charge.get_by_role("button", name="Copy").first.click()
+
+    expect(charge.get_by_text("Attempt 3")).to_be_visible()
+    expect(charge.locator("pre").first).to_be_visible()
+    expect(charge.get_by_role("button", name="Copied")).to_be_visible()
+    assert re.fullmatch(
+        r"python manage.py replay_delivery \d+", page.evaluate("navigator.clipboard.readText()")
+    )
+    page.locator("#payload summary").click()
+    expect(page.locator("#payload").get_by_text('"teapot"')).to_be_hidden()
+
+
+def test_a_failed_run_is_resumed_after_a_confirmation(page, served):
+    open_run(page, served, "label=card-broken")
+    expect(page.locator("#status")).to_contain_text("Step “charge” failed 6 times.")
+
+    page.get_by_role("link", name="Resume").click()
+    page.get_by_role("button", name="Resume").click()
+
+    expect(page.locator(".messagelist")).to_contain_text("Resumed as wfr_")
+    eventually(lambda: page.reload() and "Attempt 1" in page.locator("#content").text_content())
+    expect(page.locator("#step-1")).to_contain_text("carried over from the failed run")
+    page.locator(".wf-facts").get_by_role("link", name="checkout").click()
+    expect(page.locator(".wf-facts")).to_contain_text("Retried as")
+
+
+def test_a_waiting_run_is_sent_its_event_and_finishes(page, served):
+    open_run(page, served, "label=large-order&state=waiting")
+
+    page.get_by_role("link", name="Send event").click()
+    page.get_by_label("Data").fill('{"approved": true}')
+    page.get_by_role("button", name="Send event").click()
+
+    expect(page.locator(".messagelist")).to_contain_text("Sent the event")
+    reload_until(page, "succeeded")
+    expect(page.locator("#result")).to_contain_text('"shipped"')
+
+
+@pytest.mark.parametrize("width", [360, 800, 1400])
+def test_no_page_is_wider_than_the_window(page, served, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    open_run(page, served, "label=card-broken")
+    run_url = page.url
+
+    for url in (
+        served["Admin"],
+        f"{served['Admin']}flow-control/",
+        run_url,
+        run_url.replace("change", "refresh"),
+    ):
+        page.goto(url)
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, url
