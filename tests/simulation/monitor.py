@@ -1,0 +1,60 @@
+"""The guarantees that must hold at every moment, checked as leases are given and steps start."""
+
+from collections import Counter, defaultdict
+
+from workflow_app import clock
+from workflow_app.engine.broker import Engine
+from workflow_app.models import EngineMessage
+from workflow_app.protocol.history import History
+
+from .journal import require
+from .scenarios import KEYS, Mode
+
+
+class Monitor:
+    def __init__(self, mode, journal):
+        self._mode, self._journal = mode, journal
+        # Each live lease, with its flow-control key
+        self.leases = {}
+        # The starts in each key's current window
+        self._windows = defaultdict(list)
+        # By run id and step number: the message whose delivery executes it
+        self._executors = {}
+        # By run id: the history that it took over from a failed run
+        self._inherited = {}
+
+    def dispatched(self):
+        """Read from the database, since a worker that crashed cannot tell what it had claimed."""
+        leased = EngineMessage.objects.filter(state=EngineMessage.State.LEASED)
+        before, self.leases = self.leases, dict(leased.values_list("lease", "flow_key"))
+        for key, count in Counter(filter(None, self.leases.values())).items():
+            require(count <= (KEYS[key].parallelism or count), f"{count} leases are live under {KEYS[key]}")
+        for lease, key in self.leases.items():
+            if lease not in before and key and KEYS[key].rate:
+                self._count_start(KEYS[key])
+
+    def _count_start(self, limits):
+        window = self._windows[limits.key]
+        if window and clock.now() >= window[0] + limits.period:
+            window.clear()
+        window.append(clock.now())
+        require(len(window) <= limits.rate, f"{len(window)} deliveries started in one period of {limits}")
+
+    def resumed(self, run_id):
+        self._inherited[run_id] = _history(run_id)
+
+    def step_started(self, claim, started):
+        expect, run_id, number = self._journal.expect, claim.run.run_id, started.step.number
+        step = f"Step {number} of {self._journal.labels[run_id]}"
+        message_id = started.request.message_id
+        executor = self._executors.setdefault((run_id, number), message_id)
+        expect(executor == message_id, f"{step} was executed by two messages")
+        expect(claim.run.is_live, f"{step} was claimed after its run had ended")
+        if inherited := self._inherited.get(run_id):
+            expect(not inherited.result(number), f"{step} was recorded, but executed again after a resume")
+        if self._mode is Mode.BUFFERED and claim.message.lease in self.leases:
+            expect(not _history(run_id).result(number), f"{step} was recorded, but executed again")
+
+
+def _history(run_id):
+    return History(Engine().history(run_id) or [])

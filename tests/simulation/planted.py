@@ -1,0 +1,103 @@
+"""Shows that the simulation has teeth: each of these slips, made in memory, must be caught."""
+
+import ast
+import inspect
+import textwrap
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from workflow_app.engine import events, flow, settlement
+from workflow_app.models import Receipt
+from workflow_app.protocol.history import History
+
+from . import search
+from .journal import Broken
+from .simulation import Simulation
+
+
+class Bug(NamedTuple):
+    name: str
+    function: Callable
+    right: str
+    wrong: str
+
+
+BUGS = [
+    Bug(
+        "A failed run drops its message, so that it cannot be resumed",
+        settlement._set_aside,
+        "if run.is_open:",
+        "if run.is_live:",
+    ),
+    Bug(
+        "A repeated result is taken for a new one",
+        History.is_repeat.fget,
+        "return step is not",
+        "return None is",
+    ),
+    Bug(
+        "An atomic step ignores its receipt",
+        Receipt.once.__func__,
+        "return receipt.get().out",
+        "pass",
+    ),
+    Bug(
+        "A batch forgets the slots that it has just given out",
+        flow.Gate.admit,
+        "self.running += 1",
+        "pass",
+    ),
+    Bug(
+        "An event at the deadline wakes a wait that belongs to its timeout",
+        events._waiting,
+        "due__gt=",
+        "due__gte=",
+    ),
+]
+
+
+@contextmanager
+def planted(bug):
+    """Give the function the code that its source would have with the slip."""
+    source = textwrap.dedent(inspect.getsource(bug.function))
+    if source.count(bug.right) != 1:
+        raise LookupError(f"{bug.function.__qualname__} no longer has {bug.right!r} once. Update this bug.")
+    tree = ast.parse(source.replace(bug.right, bug.wrong))
+    tree.body[0].decorator_list = []
+    namespace = {}
+    exec(
+        compile(tree, f"<planted in {bug.function.__module__}>", "exec"), bug.function.__globals__, namespace
+    )
+    original, bug.function.__code__ = bug.function.__code__, namespace[bug.function.__name__].__code__
+    try:
+        yield
+    finally:
+        bug.function.__code__ = original
+
+
+def catch(bug, examples, seed):
+    """Search as ever, with no hint of the bug, and return whether it was caught."""
+    counts, started = Counter(), time.monotonic()
+    try:
+        with planted(bug):
+            search.at_random(examples=examples, seed=seed, shrink=False, counts=counts)
+    except Broken as error:
+        broken = error
+    else:
+        print(f"SURVIVED  {bug.name}", flush=True)
+        return False
+    # It counts only if the same scenario passes without the bug.
+    Simulation(broken.scenario).play()
+    passed = sum(count for name, count in counts.items() if name.startswith("scenario"))
+    print(f"caught    {bug.name}")
+    print(f"          scenario {passed + 1}, {time.monotonic() - started:.1f} s: {broken!s:.150}", flush=True)
+    return True
+
+
+def catch_all(examples, seed):
+    caught = sum(catch(bug, examples, seed) for bug in BUGS)
+    print(f"{caught} of {len(BUGS)} planted bugs were caught.")
+    return caught == len(BUGS)

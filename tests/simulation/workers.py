@@ -1,0 +1,75 @@
+"""A worker without threads: the simulation chooses when it dispatches, and what it delivers next."""
+
+from contextlib import suppress
+from functools import partial
+
+from django.db import OperationalError
+
+from workflow_app import clock, signals, views
+from workflow_app.engine.courier import Delivered, carry
+from workflow_app.engine.dispatcher import Dispatcher
+from workflow_app.models import EngineMessage
+from workflow_app.protocol import answers
+
+from .faults import INJECTED, DistantEngine
+from .scenarios import Fault, Mode
+
+LEASE = 12
+LANES = (EngineMessage.Lane.STEPS, EngineMessage.Lane.CALLS)
+CONCURRENCY = 3
+
+
+class Worker:
+    def __init__(self, mode, faults, monitor, random):
+        self._mode, self._faults, self._monitor, self._random = mode, faults, monitor, random
+        self._dispatcher = Dispatcher()
+        self.frozen_until = 0
+        # Claims that it has yet to deliver, and outcomes that it has yet to settle
+        self.claims, self.outcomes = [], []
+        self._news = []
+
+    def next_due(self):
+        return self._dispatcher.next_due(dict.fromkeys(LANES, 1))
+
+    def dispatch(self):
+        """Settle some of its outcomes, in any order, and claim what it has room for."""
+        offered = self._random.sample(self.outcomes, min(len(self.outcomes), self._random.randint(1, 4)))
+        capacity = dict.fromkeys(LANES, max(CONCURRENCY - len(self.claims), 0))
+        news, self._news = self._news, []
+        try:
+            with suppress(OperationalError), self._faults.process():
+                batch = self._dispatcher.dispatch(offered, capacity, news)
+                self.outcomes = [each for each in self.outcomes if each not in offered] + batch.put_off
+                self.claims += batch.claims
+        finally:
+            self._monitor.dispatched()
+        if (self.claims or self.outcomes) and self._faults.strikes(Fault.FREEZE):
+            self.frozen_until = clock.now() + 3 * LEASE
+
+    def deliver(self):
+        """Deliver any one of its claims, and return that."""
+        claim = self.claims.pop(self._random.randrange(len(self.claims)))
+        with self._faults.process():
+            delivered = self._carry(claim)
+        if delivered.report and self._faults.strikes(Fault.ANSWER_LOST):
+            delivered = Delivered.from_outside(claim, answers.refused(504, "Timeout", INJECTED))
+        self.outcomes.append(delivered)
+        return claim
+
+    def repeat(self, claim):
+        """Deliver a message again that the broker is no longer asking for."""
+        if report := self._carry(claim).report:
+            signals.record([report])
+
+    def _carry(self, claim):
+        deliver = views.deliver if self._mode is Mode.BUFFERED else self._deliver_directly
+        return carry(claim, deliver, partial(self._step_started, claim))
+
+    def _deliver_directly(self, path, request, outbox, on_start):
+        return views.deliver(path, request, DistantEngine(self._faults, self._random), on_start)
+
+    def _step_started(self, claim, started):
+        self._monitor.step_started(claim, started)
+        # A real worker reports only the steps that take a while.
+        if self._random.random() < 0.2:
+            self._news.append(started)
