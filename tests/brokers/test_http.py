@@ -47,15 +47,15 @@ def test_a_netrc_login_joins_no_request_even_after_a_redirect(server, tmp_path, 
     assert [request.headers["authorization"] for request in server.received] == [None] * 2
 
 
-@pytest.mark.parametrize(("host", "kept"), [("127.0.0.1", "Bearer t"), ("localhost", None)])
-def test_a_callers_credentials_follow_a_redirect_only_to_the_same_host(server, host, kept):
-    location = server.url("/next").replace("127.0.0.1", host)
+def test_a_callers_credentials_follow_a_redirect_only_to_the_same_server(server):
+    with serving() as other:
+        onward = server.url("/next", Reply(302, headers={"Location": other.url("/")}))
+        url = server.url("/", Reply(302, headers={"Location": onward}))
 
-    http.send(
-        "GET", server.url("/", Reply(302, headers={"Location": location})), {"authorization": "Bearer t"}, b""
-    )
+        http.send("GET", url, {"authorization": "Bearer t"}, b"", timeout=5)
 
-    assert server.received[1].headers["authorization"] == kept
+    sent = [request.headers["authorization"] for request in server.received + other.received]
+    assert sent == ["Bearer t", "Bearer t", None]
 
 
 def test_a_qstash_that_never_answers_times_out(server, settings, monkeypatch):

@@ -132,3 +132,11 @@ def test_a_caught_failure_of_an_atomic_step_stands_although_its_publish_fails(qs
 
     assert [qstash.deliver().status_code for _ in range(2)] == [500, 200]
     assert (work.calls, qstash.messages[-1]) == (1, qstash.messages[0])
+
+
+def test_the_workflow_never_sees_a_webhooks_url_that_the_broker_has_not_recorded(qstash, routes):
+    seen = []
+    routes.serve(lambda context: seen.append(context.create_webhook("hook")), "flow")
+    qstash.reply("POST batch", status=503, times=4)
+
+    assert (qstash.deliver().status_code, seen) == (500, [])
