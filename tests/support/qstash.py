@@ -107,7 +107,7 @@ class MockQStash:
         self._replies = []
 
     def reply(self, start, body=b"", status=200, times=1):
-        """Answer the next requests that begin with ``start``, such as "POST batch". ``body`` may be an error."""
+        """Answer the next requests that begin like "POST batch". An exception as ``body`` is raised."""
         self._replies += [(start, status, body)] * times
 
     @property
