@@ -81,10 +81,12 @@ def _check_record(journal, label, run, is_complete):
     require(len(steps) == len(expected) or not is_complete, f"{label} has records of {len(steps)} steps")
     for step in steps:
         kind, state = expected[step.number - 1]
-        # Only its output tells that a step's failure was caught.
+        # Only its output tells that a step's failure was caught, and only a report what kind it is.
         state = state if step.output_json or is_complete else "succeeded"
-        found = (step.kind, step.state)
+        found = (step.kind if step.kind or is_complete else kind, step.state)
         require(found == (kind, state), f"Step {step.number} of {label}, a {kind}, is recorded as {found}")
+        if is_complete and kind in ("Call", "Wait", "WaitForWebhook", "Invoke"):
+            require(step.output, f"Step {step.number} of {label}, a {kind}, is recorded without its output")
         if step.kind == "Run" and isinstance(step.output, dict) and "place" in step.output:
             place = step.output["place"]
             allowed = [run.result[place]] if is_complete else journal.executions[place]

@@ -182,7 +182,7 @@ def _programs(draw, depth):
 def _strikes(fault):
     # Commits are many, and batches few.
     opportunities = 60 if "COMMIT" in fault.name else 3 if fault is Fault.BATCH_HALF_FAILS else 20
-    return st.sets(st.sampled_from(range(opportunities)), max_size=4)
+    return st.sets(st.sampled_from(range(opportunities)), min_size=1, max_size=4)
 
 
 def scenarios(modes=tuple(Mode)):

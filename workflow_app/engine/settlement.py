@@ -11,7 +11,7 @@ from ..protocol.callbacks import answer_fields
 from ..protocol.history import FROM_CALLBACK
 from ..protocol.retries import DEFAULT_RETRIES, retry_delay
 from ..protocol.settings import read_settings
-from ..reports import DeliveryReport, StepState
+from ..reports import DeliveryReport, RunState, StepState
 from . import calls, events, intake, runs
 from .courier import Delivered
 from .ledger import Ledger
@@ -27,6 +27,9 @@ def settle(ledger: Ledger, run: EngineRun, message: EngineMessage, delivered: De
     """Raises ``Busy``, with nothing changed, if the run ends and another transaction holds its parent."""
     if not run.is_live and message.kind != Kind.FAILURE_CALLBACK:
         _set_aside(ledger, run, message)
+        # Over HTTP, the delivery that finishes a run answers after the end. Only it saw the last results.
+        if run.state == RunState.SUCCEEDED and delivered.report and delivered.answer.ok:
+            ledger.reports.append(delivered.report)
         return
     first_report = len(ledger.reports)
     answer = delivered.answer
