@@ -63,6 +63,8 @@ def test_execute_says_that_flow_control_does_not_apply_and_pdb_opens_at_the_exce
     assert output.code == 0
     assert "flow control does not apply" in output.text
     assert "Raises RuntimeError: The provider is down." in words(output)
+    assert "in fail" in output.text
+    assert "executor.py" not in output.text
 
     manage("replay_delivery", "--run", "it", "--execute", "--pdb")
     assert opened == ["fail"]

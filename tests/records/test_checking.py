@@ -147,8 +147,9 @@ def test_a_result_that_flow_control_holds_back_counts_as_recorded(site):
 
     site.serve(gated("a", "not begun"), "flow")
     assert (counts(), judge_export(held).verdict) == ({SAFE: 1}, SAFE)
-    site.serve(gated("renamed", "b"), "flow")
-    assert (counts(), judge_export(held).verdict) == ({BREAKS: 1}, BREAKS)
+    for breaking in (gated("renamed", "b"), lambda context: context.run("a", dict)["total"]):
+        site.serve(breaking, "flow")
+        assert (counts(), judge_export(held).verdict) == ({BREAKS: 1}, BREAKS)
 
 
 def test_a_step_that_has_only_asked_for_its_settings_may_change(site):

@@ -1,6 +1,5 @@
 """Tells a replay as labelled lines: what today's code does, beside what happened at the time."""
 
-import traceback
 from collections.abc import Iterator
 
 from ..exceptions import DivergenceError
@@ -10,7 +9,7 @@ from ..protocol.history import StepRecord
 from ..protocol.requests import Kind
 from ..protocol.settings import describe
 from ..records.recordings import RecordedDelivery
-from ..records.rehearsal import shorten
+from ..records.rehearsal import shorten, users_traceback
 from ..records.replay import NOT_YET_MADE, Replay, Treatment
 from ..reports import DeliveryReport, StepReport
 
@@ -65,8 +64,8 @@ def _outcome(replay: Replay, report: DeliveryReport) -> Iterator[Line]:
     elif not report.answer.ok:
         label = "Diverges" if replay.diverges else "Raises"
         yield label, shorten(str(report.answer.error), SHOWN_ERROR_LENGTH)
-        if error and error.__traceback__:
-            yield from (("", line) for line in "".join(traceback.format_exception(error)).splitlines())
+        if error:
+            yield from (("", line) for line in users_traceback(error))
     for index, text in enumerate(replay.would_publish):
         yield "" if index else "Would publish", text
     if report.answer.ok and not replay.would_publish:

@@ -131,6 +131,14 @@ def raising_line(error: BaseException) -> str:
     return _users_line(traceback.walk_tb(error.__traceback__))
 
 
+def users_traceback(error: BaseException) -> list[str]:
+    """An exception's traceback from where it left the user's code, without the app's way there."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith(_APP):
+        trace = trace.tb_next
+    return "".join(traceback.format_exception(type(error), error, trace)).splitlines() if trace else []
+
+
 def shorten(text: str, length: int = 200) -> str:
     return text if len(text) <= length else f"{text[:length]}… ({len(text):,} characters)"
 

@@ -14,10 +14,6 @@ from ..exports import find_exports, open_export
 WOULD_BREAK, NOT_EXAMINED = 1, 2
 
 
-class WouldBreak(CommandError):
-    """The one error that is a verdict on the code."""
-
-
 class Command(WorkflowCommand):
     help = (
         "Replay every unfinished run against today's code, without executing a step. "
@@ -40,16 +36,17 @@ class Command(WorkflowCommand):
         )
 
     def execute(self, *args: Any, **options: Any) -> str | None:
-        # Whatever else stops the check must not read as a verdict on the code.
+        self._check = Check()
         try:
             return super().execute(*args, **options)
-        except WouldBreak:
-            raise
         except (CommandError, DatabaseError) as error:
-            raise CommandError(str(error), returncode=NOT_EXAMINED) from error
+            # Whatever else stops the check must not read as a verdict on the code.
+            code = WOULD_BREAK if self._check.count(Verdict.BREAKS) else NOT_EXAMINED
+            raise CommandError(str(error), returncode=code) from error
 
     def handle(self, *args: Any, exports: list[str], **options: Any) -> None:
-        check, shown = Check(h.check_headers(dict(options["header"]))), options["verbosity"] > 0
+        check, shown = self._check, options["verbosity"] > 0
+        check.headers = h.check_headers(dict(options["header"]))
         try:
             if exports:
                 self._examine_files(check, find_exports(exports), shown)
@@ -63,9 +60,8 @@ class Command(WorkflowCommand):
         for workflow, tally in sorted(check.workflows.items()):
             self._show(workflow, tally)
         if broken := check.count(Verdict.BREAKS):
-            raise WouldBreak(
-                f"{_runs(broken)} would break. Undo the change, or guard it with context.patched().",
-                returncode=WOULD_BREAK,
+            raise CommandError(
+                f"{_runs(broken)} would break. Undo the change, or guard it with context.patched()."
             )
         if unexamined := check.count(Verdict.UNEXAMINED):
             raise CommandError(f"{_runs(unexamined)} could not be examined.")
