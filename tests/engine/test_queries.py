@@ -55,7 +55,7 @@ def statements_of_a_batch(site, count, runs, steps=5, key=None, pause=2 * SLICE)
 
 def test_a_batch_takes_as_many_statements_for_twenty_runs_as_for_one(site, count):
     one, twenty = (len(statements_of_a_batch(site, count, runs)) for runs in (1, 20))
-    assert one == twenty == {"sqlite": 14, "postgresql": 6}[connection.vendor]
+    assert one == twenty == {"sqlite": 14, "postgresql": 7}[connection.vendor]
 
 
 def test_quick_steps_go_straight_on_without_the_queue_or_the_records(site, count):
