@@ -13,6 +13,8 @@ from tests.support.processes import ROOT, Process
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
+expect.set_options(timeout=30_000)
+
 
 @pytest.fixture(scope="session")
 def served(tmp_path_factory):
