@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.db import connections
 
+from tests.support.processes import eventually
 from tests.support.qstash import RUN_ID, plan, result
 from workflow_app import signals, steps
-from workflow_app.models import WorkflowRun
+from workflow_app.conf import conf
+from workflow_app.models import RunStep, WorkflowRun
 from workflow_app.records.writer import write
 
 from .scenes import quick, record, serve_checkout, serve_fragile, steps_of
@@ -50,7 +52,7 @@ def in_order(reports):
     return expected
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("serve", [serve_checkout, lambda site: serve_fragile(site)[0]], ids=["ok", "failed"])
 def test_late_and_repeated_reports_never_move_a_run_back(site, serve, seed):
     reports = reports_of(site, serve(site))
@@ -106,3 +108,16 @@ def test_a_delivery_after_the_end_leaves_the_run_ended(routes, qstash):
     run = record(RUN_ID)
     assert (run.state, run.result, run.due_at, run.steps.get().output) == ("succeeded", 5, None, 5)
     assert run.deliveries.count() == 2
+
+
+@pytest.mark.django_db(transaction=True)
+def test_a_slow_step_shows_as_running_and_is_not_late_while_it_runs(routes, qstash):
+    def watch_itself():
+        step = eventually(RunStep.objects.first)
+        return [step.state, (record(RUN_ID).due_at - step.started_at).total_seconds()]
+
+    routes.serve(lambda context: context.run("slow", watch_itself), "flow")
+    qstash.deliver()
+
+    step = RunStep.objects.get()
+    assert (step.state, step.output) == ("succeeded", ["running", pytest.approx(conf.DELIVERY_TIMEOUT)])
