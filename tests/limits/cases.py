@@ -84,7 +84,7 @@ def test_a_payload_or_event_above_the_message_size_is_refused_at_the_call(site):
     assert list(site.client.logs()) == []
 
 
-@pytest.mark.parametrize("size", [10 * MEGABYTE - 10, 100 * MEGABYTE])
+@pytest.mark.parametrize("size", [10 * MEGABYTE - 10, 40 * MEGABYTE])
 def test_a_result_above_the_message_size_fails_its_run_without_a_retry(site, size):
     run = site.run(one_step(site, lambda: "x" * size))
     assert "The result of step 'export' is" in run.error

@@ -13,7 +13,7 @@ from django.test.utils import setup_databases, setup_test_environment, teardown_
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
-    parser.add_argument("--examples", type=int, help="random scenarios (default: 1000, or 300 for a bug)")
+    parser.add_argument("--examples", type=int, help="random scenarios (default: 1000, or 600 for a bug)")
     parser.add_argument("--seed", type=int, help="repeat an earlier search (default: a new one)")
     parser.add_argument("--seconds", type=float, default=600, help="start no random scenario after this long")
     parser.add_argument("--no-shrink", action="store_true", help="report a broken scenario as it was found")
@@ -47,7 +47,7 @@ def simulate(arguments):
 def plant(arguments):
     from .planted import catch_all
 
-    return catch_all(arguments.examples or 300, arguments.seed or 0)
+    return catch_all(arguments.examples or 600, arguments.seed or 0)
 
 
 def main():

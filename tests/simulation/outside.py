@@ -9,7 +9,7 @@ from workflow_app.protocol.history import write_entries
 from workflow_app.protocol.signatures import sign
 
 from .journal import Sent, require
-from .scenarios import Wait, Webhook
+from .scenarios import EVENTS, Wait, Webhook
 from .workflow import options
 
 
@@ -59,6 +59,14 @@ class Outside:
             self._notify(node.event, data, self._random.choice(run_ids))
         else:
             self._notify(node.event, data, None)
+
+    def waiting_until(self, deadline):
+        """The event and the run id of each wait that times out then."""
+        waiters = [(event, waiter) for event in EVENTS for waiter in self._client.waiters(event)]
+        return [(event, each.run_id) for event, each in waiters if each.deadline.timestamp() == deadline]
+
+    def wake(self, event, run_id):
+        self._notify(event, f"event {len(self._journal.sent)}", self._random.choice([run_id, None]))
 
     def _notify(self, event, data, run_id):
         journal, now = self._journal, clock.now()

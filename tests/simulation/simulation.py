@@ -65,7 +65,7 @@ class Simulation:
             self._outside.cancel()
         if self._chance(boldness):
             self._outside.resume()
-        self._send_event(0.08)
+        self._send_event()
 
     def _work(self):
         """Have some worker make a move, or let time pass while it is busy. Returns whether one could."""
@@ -87,15 +87,21 @@ class Simulation:
         elif self._untriggered:
             self._outside.trigger(self._untriggered.pop())
         elif (due := self._workers[0].next_due()) is not None:
-            # Events come in the last second before whatever is due, and at that very moment.
-            for moment in (math.ceil(due) - 1, math.ceil(due)):
-                self._now = max(self._now, moment)
-                self._send_event(0.4)
+            self._skip_to(math.ceil(due))
         elif self._repeats:
             self._repeat()
         else:
             return self._outside.resume()
         return True
+
+    def _skip_to(self, due):
+        """Waits that end then may get their event in the last second, or at that very moment."""
+        waits = self._outside.waiting_until(due)
+        for moment, chance in ((due - 1, 0.25), (due, 0.7)):
+            self._now = max(self._now, moment)
+            for wait in waits:
+                if self._chance(chance):
+                    self._outside.wake(*wait)
 
     def _deliver(self, worker):
         claim = worker.deliver()
@@ -107,8 +113,8 @@ class Simulation:
     def _repeat(self):
         self._workers[0].repeat(self._repeats.pop(self._random.randrange(len(self._repeats))))
 
-    def _send_event(self, chance):
-        if self._events and self._chance(chance):
+    def _send_event(self):
+        if self._events and self._chance(0.08):
             self._events -= 1
             self._outside.send_event()
 
