@@ -73,7 +73,7 @@ class RunQueued:
         cls, start: Publication, message_id: str, now: float, created_ms: int | None = None
     ) -> "RunQueued":
         run = RunAddress(start.run_id, start.destination, created_ms)
-        flow_key = start.settings.flow_control.key if start.settings.flow_control else ""
+        flow_key = start.settings.flow_key
         parent = start.invoker.run if start.invoker else None
         return cls(run, now, start.due(now), message_id or None, start.body, start.labels, flow_key, parent)
 

@@ -3,19 +3,17 @@
 A receiver's exception is logged and never changes a run. See docs/reference.md for the arguments.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from django.dispatch import Signal
 
+from .delivery_log import log_delivery
 from .protocol.history import RUN
 from .protocol.requests import Kind
 from .protocol.results import is_failure
-from .protocol.values import decode, printable
+from .protocol.values import decode
 from .reports import DeliveryReport, Report, RunEnded, StepState
-
-logger = logging.getLogger("workflow_app")
 
 run_started = Signal()
 run_ended = Signal()
@@ -35,7 +33,7 @@ def announce(reports: Sequence[Report]) -> None:
     """Log the reports and send the public signals. Call it once they are committed."""
     for report in reports:
         if isinstance(report, DeliveryReport):
-            _log(report)
+            log_delivery(report)
     if has_receivers():
         for report in reports:
             for signal, arguments in _signals(report):
@@ -44,24 +42,6 @@ def announce(reports: Sequence[Report]) -> None:
 
 def has_receivers() -> bool:
     return any(signal.receivers for signal in (run_started, run_ended, step_ended, run_warning))
-
-
-def _log(report: DeliveryReport) -> None:
-    request = report.request
-    for warning in report.warnings:
-        logger.warning("Run %s: %s", request.run.run_id, printable(warning))
-    if not report.answer.ok:
-        error = report.answer.error
-        place = "on_failure" if request.kind is Kind.FAILURE_CALLBACK else "its delivery"
-        logger.error(
-            "Run %s: attempt %d of %s failed with status %d: %s",
-            printable(request.run.run_id or request.url),
-            request.retried + 1,
-            printable(f"step {error.step!r}") if error.step else place,
-            report.answer.status,
-            printable(error)[:1000],
-            extra={"run_id": request.run.run_id, "step": error.step, "exception": report.exception},
-        )
 
 
 def _signals(report: Report) -> Iterator[tuple[Signal, dict[str, Any]]]:

@@ -15,11 +15,11 @@ from .brokers import get_broker
 from .brokers.base import Publisher
 from .client import Client
 from .conf import conf
-from .endpoints import machine_endpoint, read_body
 from .exceptions import InvalidValue, SignatureError, UnknownWorkflow
 from .execution.context import WorkflowContext
 from .execution.environment import Environment, Substitute
 from .execution.handlers import handle
+from .machine_views import machine_view, read_body
 from .protocol import answers, signatures, values
 from .protocol import headers as h
 from .protocol.answers import Answer
@@ -66,7 +66,7 @@ class WorkflowView(View):
 
     @classmethod
     def as_view(cls, **initkwargs: Any) -> Callable[..., HttpResponseBase]:
-        return machine_endpoint(super().as_view(**initkwargs))
+        return machine_view(super().as_view(**initkwargs))
 
     def run_defaults(self) -> StepSettings:
         return StepSettings(self.flow_control, self.retries, self.retry_delay)
@@ -131,8 +131,7 @@ def deliver(
         error = UnknownWorkflow(f"No workflow is at {path} any more. Restore its URL, and resume the run.")
         return DeliveryReport(request, clock.now(), clock.now(), answers.failed(error), error)
     view = endpoint.view_class(**endpoint.initkwargs)
-    view.request = SimpleLazyObject(lambda: _as_http_request(path, request))
-    view.args, view.kwargs = endpoint.args, dict(endpoint.kwargs)
+    view.setup(SimpleLazyObject(lambda: _as_http_request(path, request)), *endpoint.args, **endpoint.kwargs)
     return handle(view, request, Environment(broker, _once, on_start, substitute))
 
 

@@ -121,3 +121,8 @@ def test_a_group_past_a_limit_executes_nothing(site, size, limits, complaint):
 
     assert complaint in log.error
     assert work.calls == 0
+
+
+def test_a_fan_out_over_nothing_does_not_reject_the_run(site):
+    log = site.run(site.serve(lambda context: context.parallel(*[]), "flow"))
+    assert (log.state, log.result) == ("succeeded", [])

@@ -152,3 +152,13 @@ def test_of_two_failed_runs_with_one_id_the_newer_is_resumed(site):
         site.run(flow, payload, run_id="twin")
 
     assert site.finish(site.client.resume("twin")).result == "newer"
+
+
+@pytest.mark.parametrize("retry", ["resume", "restart"])
+def test_an_on_failure_that_is_still_to_come_is_dropped(site, retry):
+    work, compensate = broken_once("paid"), Work(failures=1)
+    flow = site.serve(lambda context: context.run("work", work), "flow", on_failure=lambda *_: compensate())
+    failed = site.start(flow)
+
+    assert site.finish(getattr(site.client, retry)(failed)).result == "paid"
+    assert compensate.calls == 1

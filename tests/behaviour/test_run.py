@@ -196,3 +196,23 @@ def test_a_step_that_exits_fails_its_attempt_and_not_the_process(site):
     work = Work("done", failures=1, error=SystemExit(3))
 
     assert site.run(one_step(site, work)).result == "done"
+
+
+def test_a_view_is_set_up_as_django_does_it(site):
+    @site.serve
+    class Tenant(WorkflowView):
+        def setup(self, request, *args, **kwargs):
+            super().setup(request, *args, **kwargs)
+            self.tenant = request.headers["x-tenant"]
+
+        def workflow(self, context):
+            return context.run("whose", lambda: self.tenant)
+
+    assert site.run(Tenant, headers={"X-Tenant": "acme"}).result == "acme"
+
+
+def test_any_mapping_is_a_value(site):
+    log = site.run(
+        site.serve(lambda context: context.run("echo", lambda: context.headers), "flow"), headers={"X-N": "1"}
+    )
+    assert log.result["x-n"] == "1"

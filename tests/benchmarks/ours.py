@@ -139,7 +139,9 @@ def deliver(stub_url, recorded, record):
         headers, body = stub.delivery(recorded, f"wfr_{number}")
         return {
             **{f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()},
-            **{"REQUEST_METHOD": "POST", "PATH_INFO": "/count", "CONTENT_LENGTH": str(len(body))},
+            "REQUEST_METHOD": "POST",
+            "PATH_INFO": "/count",
+            "CONTENT_LENGTH": str(len(body)),
             "wsgi.input": BytesIO(body.encode()),
         }
 

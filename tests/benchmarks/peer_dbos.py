@@ -69,7 +69,9 @@ def latency():
         time.sleep(2)
         client = DBOSClient(system_database_url=URL)
         options = {"queue_name": "queue", "workflow_name": "count"}
-        milliseconds = measuring.median_latency(lambda: client.enqueue(options, 3), partial(ended_at, steps=3))
+        milliseconds = measuring.median_latency(
+            lambda: client.enqueue(options, 3), partial(ended_at, steps=3)
+        )
         idle = measuring.idle_cpu(worker.pid)
         worker.communicate()
     return {"ms": milliseconds, "idle %": idle}

@@ -87,3 +87,11 @@ class TestRetry:
         assert "retried or discarded already" in manage("retry_workflow", "failed").err
         assert f"the state of {live} is 'running'" in manage("retry_workflow", live).err
         assert "No run has the id wfr_typo" in manage("retry_workflow", "typo").err
+
+
+def test_an_old_failure_is_not_retried_once_a_newer_run_has_its_id(site):
+    flow = site.serve(lambda context: context.run("divide", lambda: 1 / context.request_payload), "flow")
+    assert [site.run(flow, number, run_id="reused").state for number in (0, 1)] == ["failed", "succeeded"]
+
+    assert "the state of wfr_reused is 'succeeded'" in manage("retry_workflow", "reused").err
+    assert len(list(site.client.logs())) == 2

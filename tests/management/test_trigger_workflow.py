@@ -86,7 +86,7 @@ def test_the_id_of_a_live_run_starts_no_second_one_and_says_so(workflows):
         (["echo", "{'a': 1}"], "at line 1, column 2. Text needs double quotes"),
         (["echo", "{“a”: 1}"], "U+201C LEFT DOUBLE QUOTATION MARK"),
         (["echo", "NaN"], "NaN is not JSON"),
-        (["echo", "[" * 5000], "nested more than 200 levels"),
+        (["echo", "[" * 5000 + "]" * 5000], "nested more than 200 levels"),
         (["echo", "orders.jsonl"], "--payload-file 'orders.jsonl'"),
         (["echo", "1", "--payload-file", "-"], "not both"),
         (["echo", "--payload-file", "no/such.json"], "no/such.json cannot be read"),

@@ -21,7 +21,7 @@ print(*WorkflowRun.objects.order_by("id").values_list("state", "result_json"))
 
 
 def follow_readme(folder, programs, source=None):
-    """``programs`` is a virtual environment's bin folder. Without a ``source``, the app is installed there."""
+    """``programs`` is a virtual environment's bin folder. Without a ``source``, it has the app already."""
     unset = ("DJANGO_SETTINGS_MODULE", "DATABASE_URL", "PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     environment["PATH"] = f"{programs}{os.pathsep}{environment['PATH']}"

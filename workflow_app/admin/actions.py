@@ -71,7 +71,7 @@ class Retry(Action):
         return (
             self.run.state == failed
             and not WorkflowRun.objects.filter(origin=self.run).exists()
-            and not self._younger_namesakes().filter(state=failed).exists()
+            and not self._younger_namesakes().exists()
         )
 
 

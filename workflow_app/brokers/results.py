@@ -95,11 +95,13 @@ class FailedAttempt:
     message: str
     step: str | None
     at: datetime | None
+    # Whether no retry follows it
+    is_last: bool = field(default=False, compare=False)
 
     @classmethod
-    def read(cls, item: Json) -> "FailedAttempt":
+    def read(cls, item: Json, *, is_last: bool = False) -> "FailedAttempt":
         error = _answer(item.get("status"), item.get("headers"), item.get("body") or item.get("error")).error
-        return cls(item.get("status") or 0, str(error), error.step, _moment(item.get("time")))
+        return cls(item.get("status") or 0, str(error), error.step, _moment(item.get("time")), is_last)
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,8 @@ class RunLog:
         for group in item.get("steps") or []:
             for step in group.get("steps") or []:
                 if group.get("type") == "next":
-                    attempts += [FailedAttempt.read(error) for error in step.get("errors") or []]
+                    errors, gave_up = step.get("errors") or [], step.get("state") == "STEP_FAILED"
+                    attempts += [FailedAttempt.read(e, is_last=gave_up and e is errors[-1]) for e in errors]
                 else:
                     steps.append(StepLog.read(step))
         state = RUN_STATES.get(item.get("workflowState", ""), RunState.RUNNING)

@@ -65,8 +65,8 @@ def carry(claim: Claim, deliver: Deliver, on_start: OnStart | None = None) -> De
 
 def _attempt(claim: Claim, deliver: Deliver, on_start: OnStart | None) -> Delivered:
     message, run = claim.message, claim.run
-    # A timeout has nothing to deliver, and nor has a message that was given back after its run ended.
-    if message.kind == Kind.WAIT or not (run.is_live or message.kind == Kind.FAILURE_CALLBACK):
+    # A timeout has nothing to deliver, and nor has a message that has outlived its run.
+    if message.kind == Kind.WAIT or not message.is_wanted_by(run):
         return Delivered(claim, Answer(200, {}, b""))
     if message.kind == Kind.CALL or (message.kind == Kind.PLAIN and not run.path):
         return Delivered(claim, _send_as_it_is(claim))

@@ -24,17 +24,21 @@ def wait(ledger: Ledger, run: EngineRun, waiter: Wait) -> None:
     ledger.flush()
     if _has_waited(ledger, run, waiter):
         return
-    kept = ledger.sql.select(
-        EngineEvent, owner__in=[run.id, run.run_id], event_id=waiter.event_id, order=("id",), limit=1
-    )
-    if kept:
-        ledger.sql.delete(EngineEvent, id=kept[0].id)
-        add_result(ledger, run, {**waiter.step, "out": kept[0].data})
+    if data := _take_kept(ledger, [run.id, run.run_id], waiter.event_id):
+        add_result(ledger, run, {**waiter.step, **data})
     else:
         deadline = ledger.now + waiter.timeout
         ledger.enqueue(
             run, Kind.WAIT, NO_SETTINGS, due=deadline, event_id=waiter.event_id, details=waiter.step
         )
+
+
+def _take_kept(ledger: Ledger, owners: list[str], event_id: str | None) -> dict[str, str]:
+    """Consume the oldest kept event, and return it as a result's fields."""
+    for event in ledger.sql.select(EngineEvent, owner__in=owners, event_id=event_id, order=("id",), limit=1):
+        ledger.sql.delete(EngineEvent, id=event.id)
+        return {"out": event.data}
+    return {}
 
 
 def _has_waited(ledger: Ledger, run: EngineRun, waiter: Wait) -> bool:
@@ -50,7 +54,9 @@ def _has_waited(ledger: Ledger, run: EngineRun, waiter: Wait) -> bool:
 
 
 def time_out(ledger: Ledger, run: EngineRun, message: EngineMessage) -> None:
-    add_result(ledger, run, {**message.details, "waitTimeout": True})
+    # An event sent before the run existed had no run to lock, and may have committed after the wait began.
+    data = _take_kept(ledger, [run.run_id], message.event_id)
+    add_result(ledger, run, {**message.details, **(data or {"waitTimeout": True})})
 
 
 def broadcast(ledger: Ledger, event_id: str, data: bytes) -> list[Json]:

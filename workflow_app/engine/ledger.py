@@ -100,7 +100,7 @@ class Ledger:
             root=run.root,
             kind=kind,
             settings=settings,
-            flow_key=settings.flow_control.key if settings.flow_control else None,
+            flow_key=settings.flow_key or None,
             state=State.READY if goes_on else State.PARKED,
             created_at=self.now,
         )

@@ -72,6 +72,9 @@ def _successor(ledger: Ledger, failed: EngineRun, overrides: h.Headers) -> Engin
     )
     ledger.add_run(run)
     discard(ledger, failed)
+    # An on_failure that came now could undo what the new run does.
+    if failed.awaits_failure_callback:
+        failed.failure["callback"] = {"state": "CALLBACK_CANCELED"}
     return run
 
 
@@ -120,6 +123,9 @@ def _is_spent(seen: History, history: History) -> bool:
 
 def _report(ledger: Ledger, run: EngineRun, failed: EngineRun, history: History, due: float) -> None:
     first, labels = history.first, h.read_list(run.labels)
-    ledger.reports.append(
-        RunQueued(run.address, ledger.now, due, first.message_id, first.data, labels, origin_id=failed.run_id)
+    queued = RunQueued(
+        run.address, ledger.now, due, first.message_id, first.data, labels, run.settings.flow_key
     )
+    parent = EngineRun.objects.filter(id=run.parent).first() if run.parent else None
+    queued.parent, queued.origin_id = parent.address if parent else None, failed.run_id
+    ledger.reports.append(queued)

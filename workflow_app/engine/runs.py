@@ -29,9 +29,10 @@ def start(ledger: Ledger, starts: Sequence[Publication], parent: EngineRun | Non
     """Start runs, or queue plain messages. One whose id is taken is deduplicated."""
     ledger.flush()
     run_ids = [each.run_id or _plain_id(each) for each in starts]
-    latest = {
-        run.run_id: run for run in ledger.sql.select(EngineRun, run_id__in=run_ids, order=("created_ms",))
-    }
+    # The limit keeps an id that is used again and again from getting slower each time.
+    limit = 1 if len(run_ids) == 1 else None
+    namesakes = ledger.sql.select(EngineRun, run_id__in=run_ids, order=("-created_ms",), limit=limit)
+    latest = {run.run_id: run for run in reversed(namesakes)}
     early = ledger.sql.count_by(EngineEvent, "owner", owner__in=run_ids)
     published = []
     for run_id, publication in zip(run_ids, starts, strict=True):

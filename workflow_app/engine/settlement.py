@@ -25,7 +25,7 @@ KEPT_ERROR_LENGTH = 2000
 
 def settle(ledger: Ledger, run: EngineRun, message: EngineMessage, delivered: Delivered) -> None:
     """Raises ``Busy``, with nothing changed, if the run ends and another transaction holds its parent."""
-    if not run.is_live and message.kind != Kind.FAILURE_CALLBACK:
+    if not message.is_wanted_by(run):
         _set_aside(ledger, run, message)
         # Over HTTP, the delivery that finishes a run answers after the end. Only it saw the last results.
         if run.state == RunState.SUCCEEDED and delivered.report and delivered.answer.ok:

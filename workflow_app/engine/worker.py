@@ -104,7 +104,8 @@ class Worker:
         if batch.claims or len(batch.put_off) < len(outcomes):
             return LINGER
         # What is due is locked by someone else, or was just held back: look again soon, but do not spin.
-        return 5 * LINGER
+        # With every thread busy, the next to come free ends the wait.
+        return 5 * LINGER if all(capacity.values()) else math.inf
 
     def _settle_alone(self, delivered: Delivered) -> None:
         for _ in range(TRIES_ALONE):

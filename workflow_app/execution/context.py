@@ -202,7 +202,7 @@ class WorkflowContext:
                     f"parallel() takes steps such as steps.Run(name, function), not {type(step).__name__}. "
                     "Unpack a list with *."
                 )
-        return self._runner.steps(steps) if steps else []
+        return self._runner.steps(steps)
 
     def patched(self, name: str) -> bool:
         """Guard a change: ``False`` for runs that passed this point before it was deployed."""

@@ -34,6 +34,7 @@ class Executor(Runner):
         # The first outcome stands, whatever the workflow does with the pause that announces it.
         self._outcome: Outcome | None = None
         self._executing: Attempt | None = None
+        self._reached_step = False
         self.held: Publish | None = None
 
     def run(self, workflow: Callable[[], object]) -> Outcome:
@@ -51,7 +52,7 @@ class Executor(Runner):
         if self.held or self._outcome:
             return Idle()
         self._cursor.check_finished()
-        return Finish(result) if self._cursor.number > 1 else Reject()
+        return Finish(result) if self._reached_step or self._cursor.number > 1 else Reject()
 
     def recorded(self, name: str, kind: str) -> StepRecord | None:
         if self._outcome or self._executing:
@@ -69,6 +70,9 @@ class Executor(Runner):
 
     def steps(self, steps: Sequence[Step[Any]]) -> list[Any]:
         self._raise_if_stopped()
+        self._reached_step = True
+        if not steps:
+            return []
         if self._executing:
             outer = self._executing.report.name
             self._refuse(
@@ -182,8 +186,9 @@ class Executor(Runner):
 
     def _describe(self, steps: Sequence[Step[Any]], index: int) -> StepReport:
         step = steps[index]
-        flow_key = step.settings.flow_control.key if step.settings.flow_control else ""
-        return StepReport(self._cursor.number + index, step.name, step.kind, len(steps), flow_key=flow_key)
+        return StepReport(
+            self._cursor.number + index, step.name, step.kind, len(steps), flow_key=step.settings.flow_key
+        )
 
     def _refuse(self, message: str) -> NoReturn:
         step = self._executing.report.name if self._executing else None

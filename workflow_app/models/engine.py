@@ -86,6 +86,10 @@ class EngineRun(EngineModel):
         return self.is_live or self.dlq_id is not None
 
     @property
+    def awaits_failure_callback(self) -> bool:
+        return bool(self.failure.get("callback", {}).get("state") == "CALLBACK_INPROGRESS")
+
+    @property
     def address(self) -> RunAddress:
         return RunAddress(self.run_id, self.url, self.created_ms)
 
@@ -169,6 +173,10 @@ class EngineMessage(EngineModel):
 
     def __str__(self) -> str:
         return self.id
+
+    def is_wanted_by(self, run: EngineRun) -> bool:
+        """Whether its delivery can still count for anything."""
+        return run.awaits_failure_callback if self.kind == self.Kind.FAILURE_CALLBACK else run.is_live
 
 
 class EngineKey(EngineModel):

@@ -90,7 +90,9 @@ def check_headers(headers: Mapping[str, str] | None) -> Headers:
     for name, value in (headers or {}).items():
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise ValueError(f"{name!r:.80} is not a valid header name.")
-        if not isinstance(value, str) or not _VALUE.fullmatch(value):
+        if not isinstance(value, str):
+            raise ValueError(f"The header {name!r} must be text, not {type(value).__name__}: use str().")
+        if not _VALUE.fullmatch(value):
             raise ValueError(
                 f"The header {name!r} must be one line of Latin-1 text, up to 16,000 characters. "
                 "Percent-encode other text, or put it in the payload."

@@ -19,6 +19,10 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 def check_token(value: object, what: str) -> str:
     if isinstance(value, str) and _TOKEN.fullmatch(value):
         return value
+    if not isinstance(value, str):
+        raise ValueError(
+            f"{value!r:.80} is not a valid {what}. It must be text of 1 to {MAX_NAME_LENGTH} characters."
+        )
     raise ValueError(
         f"{value!r:.80} is not a valid {what}. "
         f"Use 1 to {MAX_NAME_LENGTH} ASCII letters, digits, dots, hyphens and underscores."

@@ -89,6 +89,10 @@ class StepSettings:
     def __bool__(self) -> bool:
         return self.flow_control is not None or self.retries is not None or self.retry_delay is not None
 
+    @property
+    def flow_key(self) -> str:
+        return self.flow_control.key if self.flow_control else ""
+
     def over(self, defaults: "StepSettings") -> "StepSettings":
         """These settings, with ``defaults`` for the fields that they leave unset."""
         if not (self and defaults):

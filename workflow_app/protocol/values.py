@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -21,7 +22,7 @@ class _Encoder(DjangoJSONEncoder):
     def default(self, o: Any) -> Any:
         if dataclasses.is_dataclass(o) and not isinstance(o, type):
             return {field.name: getattr(o, field.name) for field in dataclasses.fields(o)}
-        return super().default(o)
+        return dict(o) if isinstance(o, Mapping) else super().default(o)
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -3,8 +3,8 @@
 from django.http import HttpRequest, HttpResponse
 
 from ...conf import conf
-from ...endpoints import machine_endpoint
 from ...exceptions import BrokerError
+from ...machine_views import machine_view
 from ...protocol import values
 from ...protocol.history import to_base64
 from .. import webhooks
@@ -13,7 +13,7 @@ from .reading import read_content
 from .views import refusal, reply
 
 
-@machine_endpoint
+@machine_view
 def webhook(request: HttpRequest, owner: str, run_id: str, event_id: str) -> HttpResponse:
     if run_id != values.printable(run_id) or not webhooks.exists(run_id, event_id):
         return refusal(BrokerError("No live run has this webhook.", 404))

@@ -7,8 +7,8 @@ from django.http import HttpRequest, UnreadablePostError
 from django.utils.encoding import iri_to_uri
 
 from ...conf import conf
-from ...endpoints import read_body
 from ...exceptions import BrokerError
+from ...machine_views import read_body
 from ...protocol import headers as h
 from ...protocol.answers import QUOTA_EXCEEDED
 

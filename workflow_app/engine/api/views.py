@@ -9,8 +9,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.crypto import constant_time_compare
 
 from ...conf import conf
-from ...endpoints import machine_endpoint
 from ...exceptions import BrokerError
+from ...machine_views import machine_view
 from ...protocol import headers as h
 from ...protocol import values
 from .reading import TOKEN_PARAMETER, check_address, read_query
@@ -31,7 +31,7 @@ def refusal(error: BrokerError) -> HttpResponse:
 def resource(**operations: Operation) -> Operation:
     """A view that gives each method to its operation, once the sender has shown the token."""
 
-    @machine_endpoint
+    @machine_view
     def view(request: HttpRequest, **arguments: str) -> HttpResponse:
         try:
             _check_token(request)

@@ -60,7 +60,7 @@ class Call(RemoteStep[CallResult]):
     def send(self, attempt: Attempt) -> None:
         report, limits = attempt.report, self.request_settings
         report.subject = f"{self.method} {bare_url(self.url)}"
-        report.flow_key = limits.flow_control.key if limits.flow_control else ""
+        report.flow_key = limits.flow_key
         report.due = clock.now() + (self.timeout or conf.DELIVERY_TIMEOUT) * (1 + (limits.retries or 0))
         attempt.environment.broker.publish([Message(self.url, self._headers(attempt), self._body())])
 

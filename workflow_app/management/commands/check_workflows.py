@@ -61,7 +61,7 @@ class Command(WorkflowCommand):
             self._show(workflow, tally)
         if broken := check.count(Verdict.BREAKS):
             raise CommandError(
-                f"{_runs(broken)} would break. Undo the change, or guard it with context.patched()."
+                f"{_runs(broken)} would break. If a step changed, undo that or use context.patched()."
             )
         if unexamined := check.count(Verdict.UNEXAMINED):
             raise CommandError(f"{_runs(unexamined)} could not be examined.")

@@ -1,7 +1,9 @@
+from contextlib import suppress
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
+from ...brokers.results import RunLog
 from ...client import Client
 from ...exceptions import BrokerError
 from ...protocol.names import full_run_id
@@ -19,20 +21,25 @@ class Command(WorkflowCommand):
 
     def handle(self, *args: Any, run_id: str, restart: bool, **options: Any) -> None:
         client = Client()
+        # An id means its newest run. An older failure may have been made good by that one.
+        log = None
+        with suppress(BrokerError):  # QStash keeps its logs apart, and a retry must not depend on them
+            log = next(client.logs(run_id), None)
+        if log and log.state is not RunState.FAILED:
+            raise CommandError(
+                f"Only a failed run can be retried, and the state of {log.run_id} is '{log.state}'."
+            )
         try:
             self.say(client.restart(run_id) if restart else client.resume(run_id))
         except BrokerError as error:
             if error.status != 404:
                 raise
-            raise CommandError(_why_not(client, full_run_id(run_id))) from error
+            raise CommandError(_why_not(log, full_run_id(run_id))) from error
         if lacks_worker():
             self.note(NO_WORKER)
 
 
-def _why_not(client: Client, run_id: str) -> str:
-    log = next(client.logs(run_id), None)
+def _why_not(log: RunLog | None, run_id: str) -> str:
     if log is None:
         return f"No run has the id {run_id}. `manage.py workflow_runs --state failed` lists the failed ones."
-    if log.state is RunState.FAILED:
-        return f"Run {run_id} was retried or discarded already. A retry goes on under a new id."
-    return f"Only a failed run can be retried, and the state of {run_id} is '{log.state}'."
+    return f"Run {run_id} was retried or discarded already. A retry goes on under a new id."

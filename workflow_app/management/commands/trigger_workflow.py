@@ -66,15 +66,15 @@ class Command(WorkflowCommand):
             )
         if options["payload_file"] and len(payloads) == 1 and isinstance(payloads[0], list):
             self.note("The file's list is the payload of one run. For a run each, write one value a line.")
-        if namesake and namesake.state is RunState.RUNNING:
-            self.note(f"{namesake.run_id} is live already, so no second run starts.")
-            namesake = None
+        was_live = namesake is not None and namesake.state is RunState.RUNNING
+        if was_live:
+            self.note(f"{run_ids[0]} is live already, so no second run starts.")
         if options["wait"]:
-            self._wait(run_ids, namesake, as_json=options["json"])
+            self._wait(run_ids, None if was_live else namesake, as_json=options["json"])
             return
         for run_id in run_ids:
             self.say_json({"run_id": run_id}) if options["json"] else self.say(run_id)
-        if not options["json"] and lacks_worker():
+        if not (options["json"] or was_live) and lacks_worker():
             self.note(NO_WORKER)
 
     def _wait(self, run_ids: list[str], namesake: RunLog | None, *, as_json: bool) -> None:
@@ -112,7 +112,8 @@ class Command(WorkflowCommand):
         if isinstance(news, StepNews):
             self.say(f"  {news}")
         else:
-            self.say(f"  failed    {news.step or 'outside a step'}: {news.message}", self.style.WARNING)
+            then = "" if news.is_last else " (will be retried)"
+            self.say(f"  failed    {news.step or 'outside a step'}: {news.message}{then}", self.style.WARNING)
         self.stdout.flush()  # a pipe would hold it back until the run has ended
 
     def _show_run(self, log: RunLog, *, as_json: bool) -> None:

@@ -133,7 +133,10 @@ def _as_json(run: Listed, *, with_steps: bool) -> dict[str, Any]:
         "ended_at": log.ended_at,
         "overdue": run.overdue and vars(run.overdue),
     }
-    return {**fields, "payload": log.payload, "steps": list(map(vars, log.steps))} if with_steps else fields
+    if with_steps:
+        steps, attempts = map(vars, log.steps), map(vars, log.failed_attempts)
+        fields.update(payload=log.payload, steps=list(steps), failed_attempts=list(attempts))
+    return fields
 
 
 def _time(moment: datetime) -> str:

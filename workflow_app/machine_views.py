@@ -13,7 +13,7 @@ from .protocol.headers import read_count
 View = TypeVar("View", bound=Callable[..., Any])
 
 
-def machine_endpoint(view: View) -> View:
+def machine_view(view: View) -> View:
     """Opt out of CSRF, login and ``ATOMIC_REQUESTS``: the sender proves itself, and commits are ours."""
     view = csrf_exempt(view)
     view.login_required = False  # type: ignore[attr-defined]  # as login_not_required, without needing auth
