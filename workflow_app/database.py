@@ -32,10 +32,14 @@ def writing(*, idle_limit: float | None = None) -> Iterator[None]:
     vendor = None if database.in_atomic_block else database.vendor
     with _patient(database) if vendor == "sqlite" else nullcontext(), transaction.atomic(database.alias):
         if idle_limit and vendor == "postgresql":
-            milliseconds = min(math.ceil(idle_limit * 1000), POSTGRESQL_MAX_MS)
             with database.cursor() as cursor:
-                cursor.execute(f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds:d}")
+                cursor.execute(idle_limit_statement(idle_limit))
         yield
+
+
+def idle_limit_statement(seconds: float) -> str:
+    milliseconds = min(math.ceil(seconds * 1000), POSTGRESQL_MAX_MS)
+    return f"SET LOCAL idle_in_transaction_session_timeout = {milliseconds:d}"
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from .protocol.callbacks import Failure
 from .protocol.requests import Request
 from .protocol.settings import FlowControl, StepSettings
 from .reports import DeliveryReport, Report, StepStarted
-from .slow_steps import reporting_slow_steps
+from .slow_steps import slow_steps
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -92,7 +92,7 @@ class WorkflowView(View):
 
     def _answer(self, request: Request) -> Answer:
         broker = get_broker()
-        with reporting_slow_steps() as on_start:
+        with slow_steps.watching() as on_start:
             report = handle(self, request, Environment(broker, _once, on_start))
         reports: list[Report] = [report]
         if report.ending and not broker.reports_endings:

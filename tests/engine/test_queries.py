@@ -38,7 +38,7 @@ class Batches:
         with CaptureQueriesContext(connection) as captured:
             self.claims = self._dispatcher.dispatch(outcomes, self._capacity).claims
         sent = [query["sql"] for query in captured]
-        return [sql for sql in sent if not sql.startswith(("SAVEPOINT", "RELEASE", "SET", "BEGIN", "COMMIT"))]
+        return [sql for sql in sent if not sql.startswith(("SAVEPOINT", "RELEASE", "BEGIN", "COMMIT"))]
 
 
 def statements_of_a_batch(site, count, runs, steps=5, key=None, pause=2 * SLICE):
@@ -55,12 +55,12 @@ def statements_of_a_batch(site, count, runs, steps=5, key=None, pause=2 * SLICE)
 
 def test_a_batch_takes_as_many_statements_for_twenty_runs_as_for_one(site, count):
     one, twenty = (len(statements_of_a_batch(site, count, runs)) for runs in (1, 20))
-    assert one == twenty == {"sqlite": 14, "postgresql": 7}[connection.vendor]
+    assert one == twenty == {"sqlite": 14, "postgresql": 6}[connection.vendor]
 
 
 def test_quick_steps_go_straight_on_without_the_queue_or_the_records(site, count):
     sent = statements_of_a_batch(site, count, runs=20, pause=0)
-    assert len(sent) == {"sqlite": 6, "postgresql": 3}[connection.vendor]
+    assert len(sent) == {"sqlite": 6, "postgresql": 2}[connection.vendor]
 
 
 def test_quick_steps_are_all_recorded_in_the_end(site, count):

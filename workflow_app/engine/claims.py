@@ -129,10 +129,11 @@ def _admit(
 
 
 def to_claims(ledger: Ledger, messages: list[EngineMessage], cache: HistoryCache) -> list[Claim]:
-    runs = dict(ledger.runs)
-    if missing := {message.run for message in messages} - runs.keys():
-        runs.update((run.id, run) for run in ledger.sql.select(EngineRun, id__in=missing))
+    missing = {message.run for message in messages} - ledger.runs.keys()
+    unlocked = ledger.sql.select(EngineRun, id__in=missing, later=True) if missing else []
     histories = cache.read(ledger.sql, [(message.run, message.position) for message in messages])
+    ledger.sql.send()
+    runs = {**ledger.runs, **{run.id: run for run in unlocked}}
     return [
         Claim(message, runs[message.run], history, ledger.now)
         for message, history in zip(messages, histories, strict=True)

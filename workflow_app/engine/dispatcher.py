@@ -79,8 +79,12 @@ class Dispatcher:
         return batch
 
     def next_due(self, capacity: Capacity) -> float | None:
-        """When there will be something to claim, as far as is known now. It takes no lock."""
-        return claims.survey(SQL(), capacity, self.scope).earliest
+        """When there will be something to claim or to record, as far as is known now. It takes no lock."""
+        times = [
+            claims.survey(SQL(), capacity, self.scope).earliest,
+            self._slice_end if self._unrecorded else None,
+        ]
+        return min((time for time in times if time is not None), default=None)
 
     def has_work(self) -> bool:
         """Whether anything is due, in flight or held back by flow control."""
@@ -112,9 +116,13 @@ class Dispatcher:
             )
             batch = Batch(claims.to_claims(ledger, leased, self._histories), put_off, renewed=renews)
 
+        # A slot that stands empty is lost to its whole backlog, so that must not wait for the records either.
+        arrivals = {message.id for message in (*handed_on, *due)}
+        fills_slot = not self._unrecorded and any(message.id not in arrivals for message in leased)
+        # If the runs go on here, no other worker can record their later steps first.
+        stay_here = run_pks <= {message.run for message in leased}
         earlier = [*self._unrecorded, *news]
-        is_routine = all(map(_is_routine, [*news, *ledger.reports]))
-        if goes_straight_on and is_routine and {message.run for message in leased} == run_pks:
+        if (goes_straight_on or fills_slot) and stay_here and all(map(_is_routine, [*news, *ledger.reports])):
             batch.unrecorded = earlier + ledger.reports
         else:
             ready, batch.unrecorded = self._split_by_lock(ledger, earlier)
@@ -124,6 +132,7 @@ class Dispatcher:
 
     def _renew(self, ledger: Ledger) -> list[Delivered]:
         """Renew this worker's leases, and return the attempts that other workers have lost."""
+        ledger.sql.send()  # the limit on idleness, which must be in force before the ORM takes a lock
         self.leases.renew(ledger, self.claims)
         expired = claims.to_claims(ledger, self.leases.expired(ledger), self._histories)
         return [Delivered.from_outside(claim, _LOST, was_lost=True) for claim in expired]
@@ -148,10 +157,9 @@ class Dispatcher:
     def _settle(self, ledger: Ledger, outcomes: list[Delivered]) -> list[Delivered]:
         if not outcomes:
             return []
-        ledger.lock({each.claim.run.id for each in outcomes})
         # Read under the runs' locks, which whoever takes a lease over must hold too.
-        ids = [each.claim.message.id for each in outcomes]
-        messages = {message.lease: message for message in ledger.sql.select(EngineMessage, id__in=ids)}
+        run_pks, ids = {each.claim.run.id for each in outcomes}, [each.claim.message.id for each in outcomes]
+        messages = {message.lease: message for message in ledger.try_lock_and_read(run_pks, ids)}
         put_off = []
         for delivered in outcomes:
             claim = delivered.claim

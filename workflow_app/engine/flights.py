@@ -103,8 +103,9 @@ class Flights:
         self._threads.close(timeout=0 if self._abandoned or self._flying else 1)
 
     def _expects_more(self) -> bool:
-        newest = next(reversed(self._flying), None)
-        return newest is not None and clock.now() - newest.claimed_at < QUICK_STEP
+        """Whether a flight is young, or began together with the one that has just landed."""
+        young, together = clock.now() - QUICK_STEP, self.outcomes[-1].claim.claimed_at
+        return any(claim.claimed_at > young or claim.claimed_at == together for claim in self._flying)
 
     def _fly(self, flight: Flight) -> None:
         self._inbox.put(carry(flight.claim, self._deliver, flight.on_start))

@@ -79,7 +79,7 @@ def open_gates(ledger: Ledger, names: Collection[str]) -> dict[str, Gate]:
         return {}
     ordered = sorted(names)
     ledger.sql.insert([build(EngineKey, key=name) for name in ordered], if_absent=True)
-    keys = ledger.sql.select(EngineKey, key__in=ordered, order=("key",), lock="wait")
+    keys = ledger.sql.select(EngineKey, key__in=ordered, order=("key",), lock="wait", later=True)
     running = ledger.sql.count_by(EngineMessage, "flow_key", flow_key__in=ordered, state=State.LEASED)
     ledger.now = clock.now()  # a rate's window must not open before the wait for the locks was over
     return {key.key: Gate(key, running.get(key.key, 0), ledger.now) for key in keys}
@@ -95,7 +95,8 @@ def hold_back(ledger: Ledger, gate: Gate) -> None:
 
 
 def close_gates(ledger: Ledger, gates: Collection[Gate]) -> None:
-    if waiting := [gate for gate in gates if gate.key.has_backlog]:
+    # A full key that is wrongly thought to have a backlog is put right when its next slot frees.
+    if waiting := [gate for gate in gates if gate.key.has_backlog and gate.room > 0]:
         lookups = [{"flow_key": gate.key.key, "state": State.HELD} for gate in waiting]
         for gate, lane in zip(
             waiting, ledger.sql.least([(EngineMessage, "lane", each) for each in lookups]), strict=True

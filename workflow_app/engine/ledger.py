@@ -53,6 +53,13 @@ class Ledger:
             )
             self.runs.update((run.id, run) for run in found)
 
+    def try_lock_and_read(self, run_pks: Collection[str], message_ids: list[str]) -> list[EngineMessage]:
+        """Lock the runs that are free, and then read messages, in one round trip."""
+        runs = self.sql.select(EngineRun, id__in=run_pks, order=("-id",), lock="skip", later=True)
+        messages = self.sql.select(EngineMessage, id__in=message_ids)
+        self.runs = {**{run.id: run for run in runs}, **self.runs}
+        return messages
+
     def current(self, run_pk: str) -> EngineRun | None:
         """Lock the run or, if it was resumed, the one that continues it. ``None`` if that is pruned."""
         self.lock([run_pk])
@@ -155,9 +162,11 @@ class Ledger:
 
 @contextmanager
 def open_ledger(*, waits: bool = True) -> Iterator[Ledger]:
-    # Others may be waiting for a dispatcher's locks, and must get them before their own leases run out.
-    with writing(idle_limit=None if waits else conf.LEASE / 2):
+    with writing():
         ledger = Ledger(waits=waits)
+        if not waits:
+            # Others may be waiting for a dispatcher's locks, and must get them before their leases run out.
+            ledger.sql.limit_idleness(conf.LEASE / 2)
         yield ledger
         ledger.flush()
         signals.record(ledger.reports)

@@ -31,9 +31,11 @@ def start(ledger: Ledger, starts: Sequence[Publication], parent: EngineRun | Non
     run_ids = [each.run_id or _plain_id(each) for each in starts]
     # The limit keeps an id that is used again and again from getting slower each time.
     limit = 1 if len(run_ids) == 1 else None
-    namesakes = ledger.sql.select(EngineRun, run_id__in=run_ids, order=("-created_ms",), limit=limit)
-    latest = {run.run_id: run for run in reversed(namesakes)}
+    namesakes = ledger.sql.select(
+        EngineRun, run_id__in=run_ids, order=("-created_ms",), limit=limit, later=True
+    )
     early = ledger.sql.count_by(EngineEvent, "owner", owner__in=run_ids)
+    latest = {run.run_id: run for run in reversed(namesakes)}
     published = []
     for run_id, publication in zip(run_ids, starts, strict=True):
         previous = latest.get(run_id)

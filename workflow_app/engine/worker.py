@@ -25,7 +25,7 @@ from .threads import Threads
 
 logger = logging.getLogger("workflow_app")
 
-DEFAULT_CONCURRENCY = 16
+DEFAULT_CONCURRENCY = 24
 # Seconds between attempts to reach a database that has failed
 MIN_BACKOFF, MAX_BACKOFF = 0.05, 5.0
 # How often an outcome is offered by itself, to a database that works, before it is taken to be at fault

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import lru_cache
 
 from . import headers as h
 from .history import History
@@ -40,8 +41,7 @@ class Request:
     @property
     def run(self) -> RunAddress:
         get = self.headers.get
-        invoke_count = h.read_count(get(h.INVOKE_COUNT)) or 0
-        return RunAddress(get(h.RUN_ID, ""), self.url, h.read_count(get(h.CREATED_AT)), invoke_count)
+        return _address(get(h.RUN_ID, ""), self.url, get(h.CREATED_AT), get(h.INVOKE_COUNT))
 
     @property
     def message_id(self) -> str:
@@ -63,3 +63,8 @@ class Request:
     def marker(self) -> bool:
         """Whether the broker says that the message had settings of its own."""
         return self.headers.get(h.GUARD_MARKER, "").lower() == "true"
+
+
+@lru_cache(maxsize=256)
+def _address(run_id: str, url: str, created_at: str | None, invoke_count: str | None) -> RunAddress:
+    return RunAddress(run_id, url, h.read_count(created_at), h.read_count(invoke_count) or 0)

@@ -81,7 +81,7 @@ def test_a_batch_answers_for_each_message_in_order(api):
         ({"queue": "orders"}, 400, "Queues are unsupported"),
         ({"destination": "file:///etc/hosts"}, 400, "not a full URL"),
         ({"headers": {"Upstash-Retries": 3}}, 400, "must be text"),
-        ({"headers": {"Upstash-Forward-X": "a\r\nb: c"}}, 400, "must be text"),
+        ({"headers": {"Upstash-Forward-X": "a\r\nb: c"}}, 400, "one line"),
         ({"headers": {"Upstash-Delay": "soon"}}, 400, "not a duration"),
         ({"headers": {h.RUN_ID: "wfr_unknown"}}, 400, "not live"),
         ({"body": "x" * 101}, 412, "MAX_MESSAGE_SIZE"),

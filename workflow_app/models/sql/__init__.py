@@ -6,7 +6,7 @@ Rows are ordinary model instances all the same, and everything off the hot path 
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import cache
 from operator import attrgetter
@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 from django.db import models
 from django.db.models.base import ModelState
 
-from ...database import connection
+from ...database import connection, idle_limit_statement
 from ..base import JSONText
 from . import statements
+from .sender import Sender
 from .statements import Lock, Shape
 
 M = TypeVar("M", bound=models.Model)
@@ -72,7 +73,7 @@ class SQL:
         self._connection: Any = connection()
         self._vendor = self._connection.vendor
         self._is_postgresql = self._vendor == "postgresql"
-        self._unsent: list[str] | None = None
+        self._sender = Sender(self._connection)
 
     def select(
         self,
@@ -82,26 +83,23 @@ class SQL:
         order: tuple[str, ...] = (),
         limit: int | None = None,
         lock: Lock = "",
+        later: bool = False,
         **lookups: Any,
     ) -> list[M]:
+        """With ``later``, it shares the next read's round trip, and the list may be empty until then."""
         shape, parameters = _where(lookups)
         statement = statements.select(self._vendor, model, only, shape, order, limit, lock)
-        names, texts, times = _layout(statements.fields(model, only))
-        rows = []
-        for values in map(list, self._fetch(statement, parameters)):
-            for index, field in texts:
-                values[index] = field.from_db_value(values[index])
-            for index in times:
-                values[index] = self._aware(values[index])
-            row = model.__new__(model)
-            row.__dict__ = dict(zip(names, values, strict=True), _state=ModelState())
-            row._state.db, row._state.adding = self._connection.alias, False
-            rows.append(row)
+        rows: list[M] = []
+        self._sender.add(
+            statement, parameters, lambda found: rows.extend(self._instances(model, only, found))
+        )
+        if not later:
+            self._sender.send()
         return rows
 
     def count_by(self, model: type[models.Model], field: str, **lookups: Any) -> dict[Any, int]:
         shape, parameters = _where(lookups)
-        return dict(self._fetch(statements.count_by(self._vendor, model, field, shape), parameters))
+        return dict(self._sender.read(statements.count_by(self._vendor, model, field, shape), parameters))
 
     def least(self, queries: Sequence[Least]) -> list[Any]:
         """The answers to several queries for a least value, in one round trip."""
@@ -110,7 +108,7 @@ class SQL:
             shape, own = _where(lookups)
             parts.append(f"({statements.select(self._vendor, model, (field,), shape, (field,), 1, '')})")
             parameters += own
-        return list(self._fetch(f"SELECT {', '.join(parts)}", parameters)[0])
+        return list(self._sender.read(f"SELECT {', '.join(parts)}", parameters)[0])
 
     def insert(self, rows: Sequence[M], *, with_ids: bool = False, if_absent: bool = False) -> None:
         """``with_ids`` sets each row's automatic primary key."""
@@ -120,7 +118,7 @@ class SQL:
         if not with_ids:
             self._write(statement, fields, rows)
         elif self._is_postgresql:
-            ids = self._fetch(f"{statement} RETURNING id", [self._document(fields, rows)])
+            ids = self._sender.read(f"{statement} RETURNING id", [self._document(fields, rows)])
             for row, (pk,) in zip(rows, ids, strict=True):
                 row.pk = pk
         else:
@@ -135,53 +133,44 @@ class SQL:
 
     def set(self, model: type[models.Model], field: str, value: Any, *, lock: Lock, **lookups: Any) -> None:
         shape, parameters = _where(lookups)
-        self._execute(statements.set_field(self._vendor, model, field, shape, lock), [value, *parameters])
+        self._sender.write(
+            statements.set_field(self._vendor, model, field, shape, lock), [value, *parameters]
+        )
 
     def delete(self, model: type[models.Model], **lookups: Any) -> None:
         shape, parameters = _where(lookups)
-        self._execute(statements.delete(self._vendor, model, shape), parameters)
+        self._sender.write(statements.delete(self._vendor, model, shape), parameters)
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """On PostgreSQL, send the block's writes in one round trip: with its next read, or at its end.
+    def together(self) -> AbstractContextManager[None]:
+        """Send the block's writes in one round trip: with its next read, or at its end.
 
         The ORM would overtake them, so it must not be used inside.
         """
-        if not self._is_postgresql or self._unsent is not None:
-            yield
-            return
-        self._unsent = []
-        try:
-            yield
-            if self._unsent:
-                with self._connection.cursor() as cursor:
-                    cursor.execute(";".join(self._unsent))
-        finally:
-            self._unsent = None
+        return self._sender.together()
 
-    def _execute(self, statement: str, parameters: Sequence[Any]) -> None:
-        if self._unsent is not None:
-            self._unsent.append(self._connection.ops.compose_sql(statement, parameters))
-            return
-        with self._connection.cursor() as cursor:
-            cursor.execute(statement, parameters)
+    def limit_idleness(self, seconds: float) -> None:
+        """As ``writing(idle_limit=)``, but sent with the next statement rather than in a round trip."""
+        if self._is_postgresql:
+            self._sender.add(idle_limit_statement(seconds), [])
 
-    def _fetch(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
-        with self._connection.cursor() as cursor:
-            if self._unsent:
-                cursor.execute(
-                    ";".join([*self._unsent, self._connection.ops.compose_sql(statement, parameters)])
-                )
-                self._unsent = []
-                while cursor.description is None:  # psycopg 3 has a result for each statement
-                    cursor.nextset()
-            else:
-                cursor.execute(statement, parameters)
-            return list(cursor.fetchall())
+    def send(self) -> None:
+        self._sender.send()
+
+    def _instances(self, model: type[M], only: tuple[str, ...], found: list[Any]) -> Iterator[M]:
+        names, texts, times = _layout(statements.fields(model, only))
+        for values in map(list, found):
+            for index, field in texts:
+                values[index] = field.from_db_value(values[index])
+            for index in times:
+                values[index] = self._aware(values[index])
+            row = model.__new__(model)
+            row.__dict__ = dict(zip(names, values, strict=True), _state=ModelState())
+            row._state.db, row._state.adding = self._connection.alias, False
+            yield row
 
     def _write(self, statement: str, fields: tuple[Any, ...], rows: Sequence[M]) -> None:
         if self._is_postgresql:
-            self._execute(statement, [self._document(fields, rows)])
+            self._sender.write(statement, [self._document(fields, rows)])
             return
         with self._connection.cursor() as cursor:
             cursor.executemany(statement, self._values(fields, rows))
