@@ -32,18 +32,25 @@ class Bench:
             folder = resources.enter_context(tempfile.TemporaryDirectory())
             self._new_url = lambda name: f"sqlite:///{folder}/{name}.sqlite3"
 
-    def alternate(self, *sides, rounds=None):
+    def alternate(self, *sides, rounds=None, keep_databases=False):
         """Measure each side in turn, again and again, each time in a new process on a new database."""
-        results = [[self._measure(*side) for side in sides] for _ in range(rounds or self.rounds)]
+        kept = [self._new_database() if keep_databases else None for _ in sides]
+        results = [
+            [self._measure(url or self._new_database(), *side) for url, side in zip(kept, sides, strict=True)]
+            for _ in range(rounds or self.rounds)
+        ]
         return [
             {name: statistics.median(each[name] for each in side) for name in side[0]}
             for side in zip(*results, strict=True)
         ]
 
-    def _measure(self, module, scenario, arguments):
+    def _new_database(self):
+        return self._new_url(f"bench{next(self._numbers)}")
+
+    def _measure(self, url, module, scenario, arguments):
         python = sys.executable if module == "ours" else PEERS / "bin" / "python"
         command = [python, "-m", f"tests.benchmarks.{module}", scenario, json.dumps(arguments)]
-        environment = {**os.environ, "DATABASE_URL": self._new_url(f"bench{next(self._numbers)}")}
+        environment = {**os.environ, "DATABASE_URL": url}
         output = subprocess.run(
             command, env=environment, stdout=subprocess.PIPE, check=True, timeout=1800
         ).stdout
@@ -128,7 +135,9 @@ def growth(bench):
         "200 runs beside 250,000 ended ones": ours("throughput", ended=250_000, **work),
         "200 runs beside 100,000 held messages": ours("throughput", held=100_000, **work),
     }
-    plain, *grown = bench.alternate(ours("throughput", **work), *cases.values())
+    # Filling the tables takes minutes, so it is done once, and there is time for more rounds.
+    sides = ours("throughput", **work), *cases.values()
+    plain, *grown = bench.alternate(*sides, rounds=bench.rounds + 2, keep_databases=True)
     for title, own in zip(cases, grown, strict=True):
         bench.row(title, "steps/s", own, plain, "200 runs alone", 0.8)
 

@@ -54,20 +54,21 @@ def wait_until(condition, each_time=lambda: None):
 def work_off(name, runs, steps, each_time=lambda: None):
     """Queue runs that all fall due at one moment. Returns that moment, and the checked runs."""
     began = time.time() + 0.5 + runs / 1500
-    Client().trigger_many(name, [steps] * runs, not_before=began, label="measured")
+    Client().trigger_many(name, [steps] * runs, not_before=began, label=str(began))
     assert time.time() < began, "the runs fell due before all were queued"
     pending = EngineMessage.objects.filter(state__in=["ready", "leased"])
-    measured = WorkflowRun.objects.filter(label_rows__name="measured")
+    measured = WorkflowRun.objects.filter(label_rows__name=str(began))
     wait_until(lambda: not pending.exists() and not measured.filter(ended_at=None).exists(), each_time)
     assert measured.filter(state="succeeded", result_json=str(measuring.total(steps))).count() == runs
     return began, measured
 
 
 def throughput(runs, steps, name="count", processes=1, ended=0, held=0):
-    if ended:
+    is_new = not WorkflowRun.objects.exists()
+    if ended and is_new:
         add_ended_runs(ended)
     with workers(processes):
-        if held:
+        if held and is_new:
             Client().trigger_many("count", [1] * held, flow_control=FlowControl("full", rate=1, period="7d"))
             wait_until(lambda: not EngineMessage.objects.filter(state="ready").exists())
         began, measured = work_off(name, runs, steps)
