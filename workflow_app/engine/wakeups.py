@@ -17,7 +17,7 @@ CHANNEL = "workflow_app"
 # Seconds
 POLL_WITH_HINTS = 0.1
 POLL_WITHOUT_HINTS = 0.025
-SQLITE_WATCH = 0.01
+SQLITE_WATCH = 0.015
 
 
 def has_hints() -> bool:
