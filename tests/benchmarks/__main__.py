@@ -111,16 +111,31 @@ def long_run(bench):
 def view(bench):
     with stub.server() as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        for recorded, record, targets in ((10, True, (8, None)), (1000, False, (None, 1.5))):
-            work = {"stub_url": f"http://127.0.0.1:{server.server_port}", "recorded": recorded}
-            own, *peers = bench.alternate(
-                ours("deliver", record=record, **work),
-                *(("peer_sdk", "deliver", {"as_shipped": shipped, **work}) for shipped in (True, False)),
-            )
-            title = f"A signed delivery after {recorded:,} steps, records {'on' if record else 'off'}"
-            for peer, name, target in zip(peers, ("SDK as shipped", "SDK, one client"), targets, strict=True):
-                bench.row(title, "ms", own, peer, name, target, lower_is_better=True)
+        url = f"http://127.0.0.1:{server.server_port}"
+        _short_history(bench, stub_url=url, recorded=10)
+        _long_history(bench, stub_url=url, recorded=1000)
         server.shutdown()
+
+
+def _sdk(work):
+    return [("peer_sdk", "deliver", {"as_shipped": shipped, **work}) for shipped in (True, False)]
+
+
+def _short_history(bench, **work):
+    own, shipped, lean = bench.alternate(ours("deliver", record=True, **work), *_sdk(work))
+    title = "A signed delivery after 10 steps, records on"
+    bench.row(title, "ms", own, shipped, "SDK as shipped", 8, lower_is_better=True)
+    bench.row("The same", "ms", own, lean, "SDK, one client", None, lower_is_better=True)
+
+
+def _long_history(bench, **work):
+    sides = [ours("deliver", record=False, follows=follows, **work) for follows in (True, False)]
+    own, first, shipped, lean = bench.alternate(*sides, *_sdk(work))
+    title = "A signed delivery after 1,000 steps, records off"
+    bench.row(title, "ms", own, lean, "SDK, one client", 1.5, lower_is_better=True)
+    bench.row("The same", "ms", own, shipped, "SDK as shipped", None, lower_is_better=True)
+    title = "The same, in a process that is new to the run"
+    bench.row(title, "ms", first, lean, "SDK, one client", 1.5, lower_is_better=True)
 
 
 def limit(bench):

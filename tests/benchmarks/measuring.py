@@ -32,12 +32,13 @@ def median_latency(trigger, ended_at):
     return 1000 * statistics.median(ended_at(run) - began for run, began in begun.items())
 
 
-def median_call(function, repeats):
-    """Milliseconds, after a warm-up."""
+def median_call(function, prepare, repeats):
+    """Milliseconds, after a warm-up. ``prepare`` makes each call's argument, and is not timed."""
     times = []
     for _ in range(repeats + 5):
+        argument = prepare()
         began = time.perf_counter()
-        function()
+        function(argument)
         times.append(time.perf_counter() - began)
     return 1000 * statistics.median(times[5:])
 

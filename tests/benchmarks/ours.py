@@ -1,5 +1,6 @@
 """This app's side. The work is done by real ``workflow_worker`` processes at their defaults."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -125,8 +126,8 @@ def storage(runs, steps):
     return {"bytes/step": (size() - before) / (runs * steps)}
 
 
-def deliver(stub_url, recorded, record):
-    """Each timed delivery is the next of a run whose earlier ones are recorded, as in production."""
+def deliver(stub_url, recorded, record, follows=True):
+    """``follows``: this process has answered the run's previous delivery, which is not timed."""
     settings.WORKFLOW = {
         "QSTASH_URL": stub_url,
         "QSTASH_TOKEN": "token",
@@ -134,10 +135,10 @@ def deliver(stub_url, recorded, record):
         "BASE_URL": stub.BASE_URL,
         "RECORD": record,
     }
-    view, repeats = resolve("/count").func, 100
+    view, numbers = resolve("/count").func, itertools.count()
 
-    def environ(recorded, number):
-        headers, body = stub.delivery(recorded, f"wfr_{number}")
+    def environ(done, number):
+        headers, body = stub.delivery(done, f"wfr_{number}", recorded + 1)
         return {
             **{f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()},
             "REQUEST_METHOD": "POST",
@@ -150,10 +151,13 @@ def deliver(stub_url, recorded, record):
         response = view(WSGIRequest(environ))
         assert response.status_code == 200, response.content
 
-    for number in range(repeats + 5) if record else ():
-        request(environ(recorded - 1, number))
-    timed = [environ(recorded, number) for number in range(repeats + 5)]
-    milliseconds = measuring.median_call(lambda: request(timed.pop()), repeats)
+    def prepare():
+        number = next(numbers)
+        if follows:
+            request(environ(recorded - 1, number))
+        return environ(recorded, number)
+
+    milliseconds = measuring.median_call(request, prepare, 100)
     stub.check_published(stub_url, recorded)
     assert RunStep.objects.filter(number=recorded + 1, state="succeeded").exists() == record
     return {"ms": milliseconds}

@@ -22,16 +22,19 @@ def deliver(stub_url, recorded, as_shipped):
     handler = serve(count, qstash_client=client, receiver=Receiver(stub.KEY, stub.KEY), url=stub.URL)[
         "handler"
     ]
-    headers, body = stub.delivery(recorded, "wfr_bench")
+    headers, body = stub.delivery(recorded, "wfr_bench", recorded + 1)
     # It looks some names up in lower case, and others as they are spelled here.
     for name in ("Upstash-Workflow-RunId", "Upstash-Workflow-Sdk-Version"):
         headers[name] = headers[name.lower()]
 
-    def request():
-        response = handler(_SyncRequest(body=body, headers=headers, method="POST", url=stub.URL))
+    def prepare():
+        return _SyncRequest(body=body, headers=headers, method="POST", url=stub.URL)
+
+    def request(prepared):
+        response = handler(prepared)
         assert response.status == 200, response.body
 
-    milliseconds = measuring.median_call(request, 40 if as_shipped else 100)
+    milliseconds = measuring.median_call(request, prepare, 40 if as_shipped else 100)
     stub.check_published(stub_url, recorded)
     return {"ms": milliseconds}
 

@@ -15,8 +15,8 @@ BASE_URL = "https://app.example"
 URL = f"{BASE_URL}/count"
 
 
-def delivery(recorded, run_id):
-    """The headers and body of a delivery that has ``recorded`` steps behind it and one to go."""
+def delivery(recorded, run_id, total):
+    """The headers and body of a delivery that has ``recorded`` of its ``total`` steps behind it."""
     steps = [
         {"stepId": number + 1, "stepName": "step", "stepType": "Run", "out": str(number), "concurrent": 1}
         for number in range(recorded)
@@ -28,7 +28,7 @@ def delivery(recorded, run_id):
                 "body": b64encode(json.dumps(item).encode()).decode(),
                 "callType": "step",
             }
-            for index, item in enumerate([recorded + 1, *steps])
+            for index, item in enumerate([total, *steps])
         ]
     )
     now = int(time.time())

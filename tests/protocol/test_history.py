@@ -3,7 +3,15 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from workflow_app.exceptions import ProtocolError
-from workflow_app.protocol.history import STEP, STEP_CONFIG, Entry, History, to_base64, write_entries
+from workflow_app.protocol.history import (
+    STEP,
+    STEP_CONFIG,
+    Entry,
+    History,
+    parse_entries,
+    to_base64,
+    write_entries,
+)
 
 from .strategies import damaged, json_values, to_json
 
@@ -16,7 +24,7 @@ def entry(fields, call_type=STEP):
 
 
 def history(*entries):
-    return History.parse(to_json(write_entries([entry("payload"), *entries])))
+    return History(parse_entries(to_json(write_entries([entry("payload"), *entries]))))
 
 
 entries = st.builds(
@@ -53,7 +61,7 @@ def test_entries_of_other_call_types_are_skipped():
 @pytest.mark.parametrize("body", [b"", b"\xff", b"[]", b"{}", b"7", b'["a"]', b'[{"body": 7}]', b"[NaN]"])
 def test_what_is_no_history_is_refused(body):
     with pytest.raises(ProtocolError, match="history"):
-        History.parse(body)
+        History(parse_entries(body))
 
 
 def test_a_step_whose_output_cannot_be_written_back_is_damaged():
@@ -65,7 +73,7 @@ def test_a_step_whose_output_cannot_be_written_back_is_damaged():
 @given(st.binary() | (json_values | st.lists(damaged(write_entries([entry(RESULT)])[0]))).map(to_json))
 def test_any_body_gives_a_history_or_our_error(body):
     try:
-        parsed = History.parse(body)
+        parsed = History(parse_entries(body))
         data = [each.data for each in parsed.entries()]
     except ProtocolError:
         return

@@ -22,6 +22,7 @@ from .environment import Environment
 from .executor import Executor
 from .outcomes import Fail, Reject
 from .publishing import Result, RunIsOver
+from .recent_histories import recent_histories
 from .runner import AfterFailure, DryRun, Pause, Runner
 from .steps.call import call_out
 
@@ -164,8 +165,10 @@ def _call(workflow: Workflow, request: Request, payload: bytes, runner: Runner) 
 def _history(request: Request, environment: Environment) -> History:
     if not request.run.run_id:
         raise ProtocolError("The request has no Upstash-Workflow-RunId header.")
-    if request.history is None:
-        request.history = History.parse(request.body) if request.body else _fetch(request, environment)
+    if request.history is None and request.body:
+        request.history = recent_histories.parse(request.run.run_id, request.body)
+    elif request.history is None:
+        request.history = _fetch(request, environment)
     return request.history
 
 

@@ -69,6 +69,14 @@ class StepRecord(NamedTuple):
     position: int = 0
 
 
+def parse_entries(body: bytes) -> list[Entry]:
+    try:
+        items = values.loads(body)
+    except ValueError as error:
+        raise ProtocolError(f"The history is not JSON: {error}.") from None
+    return read_entries(items)
+
+
 def read_entries(items: Any) -> list[Entry]:
     try:
         parts = [(i.get("messageId") or "", i.get("body") or "", i.get("callType") or "") for i in items]
@@ -124,7 +132,7 @@ def _read_all_json(entries: Collection[Entry]) -> list[Any]:
 class History:
     """The entries of a run, up to the delivered one.
 
-    Entries are only ever appended, so ``until`` shares them: the engine parses each entry once, and
+    Entries are only ever appended, so ``until`` shares them: each entry is parsed once, and
     every delivery sees its own prefix.
     """
 
@@ -136,14 +144,6 @@ class History:
         self._plans: dict[int, StepRecord] = {}
         self._damaged: list[int] = []
         self.extend(entries)
-
-    @classmethod
-    def parse(cls, body: bytes) -> "History":
-        try:
-            items = values.loads(body)
-        except ValueError as error:
-            raise ProtocolError(f"The history is not JSON: {error}.") from None
-        return cls(read_entries(items))
 
     def extend(self, entries: Sequence[Entry]) -> None:
         new = enumerate(entries, self.length)
