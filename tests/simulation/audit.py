@@ -46,8 +46,8 @@ def _check_endings(journal, label, chain, faultless):
     for run in failed:
         by_fault = not faultless and (run.error.endswith(INJECTED) or run.error.startswith("WorkerLost"))
         require(by_fault or run.error in _OWN_FAILURES, f"{label} failed with {run.error}")
-        calls = journal.failure_callbacks[run.run_id]
-        require(calls == 1 or not faultless, f"on_failure was called {calls} times for {label}")
+        calls, expected = journal.failure_callbacks[run.run_id], 0 if run.run_id in journal.overtaken else 1
+        require(calls == expected or not faultless, f"on_failure was called {calls} times for {label}")
 
 
 def _check_writes(program, label, results):

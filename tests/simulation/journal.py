@@ -32,6 +32,8 @@ class Journal:
         # By run id
         self.labels = {}
         self.failure_callbacks = Counter()
+        # Resumed while their on_failure was queued, which drops it
+        self.overtaken = set()
         # By label
         self.resumes = Counter()
         self.canceled = set()

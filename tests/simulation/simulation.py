@@ -148,6 +148,7 @@ class Simulation:
                 "event": len(journal.sent),
                 "cancel": len(journal.canceled),
                 "resume": journal.resumes.total(),
+                "resume ahead of on_failure": len(journal.overtaken),
                 **{fault.value: count for fault, count in self.faults.struck.items()},
             }
         )

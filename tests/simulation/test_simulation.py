@@ -1,6 +1,6 @@
 import pytest
 
-from workflow_app import StepSettings
+from workflow_app import FlowControl, StepSettings
 
 from . import scenarios as s
 from . import search
@@ -29,6 +29,12 @@ def test_every_kind_of_step_gives_what_the_model_gives(mode):
 def test_an_atomic_step_commits_once_whichever_commit_crashes(mode, fault):
     program = s.Program([[s.Run(atomic=True)]])
     assert search.at_each_opportunity(s.Scenario(mode, [program], workers=1), fault)[fault.value] >= 4
+
+
+def test_a_resume_may_overtake_on_failure():
+    program = s.Program([[s.Run(failures=1)]], StepSettings(FlowControl("slow", rate=1, period=7), retries=0))
+    scenarios = [s.Scenario(s.Mode.BUFFERED, [program] * 3, seed=seed) for seed in range(10)]
+    assert sum(Simulation(each).play()["resume ahead of on_failure"] for each in scenarios)
 
 
 def test_a_scenario_plays_out_the_same_each_time():
