@@ -111,7 +111,7 @@ class SQL:
         return list(self._sender.read(f"SELECT {', '.join(parts)}", parameters)[0])
 
     def insert(self, rows: Sequence[M], *, with_ids: bool = False, if_absent: bool = False) -> None:
-        """``with_ids`` sets each row's automatic primary key."""
+        """``with_ids`` sets each row's automatic primary key, and needs a transaction."""
         if not rows:
             return
         statement, fields = statements.insert(self._vendor, type(rows[0]), if_absent)
@@ -120,6 +120,12 @@ class SQL:
         elif self._is_postgresql:
             ids = self._sender.read(f"{statement} RETURNING id", [self._document(fields, rows)])
             for row, (pk,) in zip(rows, ids, strict=True):
+                row.pk = pk
+        elif self._vendor == "sqlite":
+            # The transaction is the only writer, so its ids are consecutive.
+            self._write(statement, fields, rows)
+            [(last,)] = self._sender.read("SELECT last_insert_rowid()", [])
+            for pk, row in enumerate(rows, last - len(rows) + 1):
                 row.pk = pk
         else:
             with self._connection.cursor() as cursor:
