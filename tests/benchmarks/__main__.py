@@ -194,7 +194,7 @@ def main():
     parser.add_argument(
         "groups", nargs="*", metavar="GROUP", help=f"Of {', '.join(GROUPS)}. By default, all."
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--database", choices=["sqlite", "postgresql"], action="append")
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
