@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 from workflow_app import FlowControl
 from workflow_app.engine.courier import carry
 from workflow_app.engine.dispatcher import SLICE, Dispatcher
-from workflow_app.models import Delivery, EngineMessage, RunStep
+from workflow_app.models import Delivery, EngineMessage, RunStep, StepConfigDecision
 from workflow_app.views import deliver
 
 from ..support.crowds import add_ended_runs
@@ -71,6 +71,17 @@ def test_quick_steps_are_all_recorded_in_the_end(site, count):
         batches.next()
     assert list(RunStep.objects.values_list("state", "attempts")) == [("succeeded", 1)] * 5
     assert Delivery.objects.count() == 6
+
+
+def test_rows_that_are_inserted_together_keep_to_their_own_runs(site, count):
+    site.client.trigger_many(count, [[1, "key"]] * 6)
+    batches = Batches(6)
+    batches.next()
+    while batches.claims:
+        batches.next()
+    decisions = StepConfigDecision.objects.all()
+    assert [each.delivery.run_id for each in decisions] == [each.run_id for each in decisions]
+    assert len(decisions) == 12
 
 
 def test_a_run_of_quick_steps_gives_its_thread_up_after_a_slice(site, count):
