@@ -27,7 +27,9 @@ def served(tmp_path_factory):
     }
     manage = [sys.executable, "manage.py"]
     subprocess.run([*manage, "migrate", "--verbosity", "0"], cwd=ROOT, env=environment, check=True)
-    process = Process([*manage, "serve", "--port", "0"], folder / "log", cwd=ROOT, env=environment)
+    # With SIGINT ignored, as in a script's background job
+    serve = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *manage, "serve", "--port", "0"]
+    process = Process(serve, folder / "log", cwd=ROOT, env=environment)
     try:
         process.says("attempt 6 of step 'charge'")  # the last of the samples to fail
         yield dict(re.findall(r"^(Admin|Username|Password): +(\S+)", process.output, re.MULTILINE))

@@ -38,7 +38,9 @@ class Command(WorkflowCommand):
         except (OSError, OverflowError) as error:
             raise CommandError(f"Port {port} cannot be used: {error}. Choose another with --port.") from None
         server.set_app(StaticFilesHandler(get_wsgi_application()))
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # SIGINT too: a script's background job starts with it ignored.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
 
         password, worker = _new_login(), Worker(deliver)
         loop = threading.Thread(target=worker.run, daemon=True)
