@@ -1,10 +1,12 @@
 """A process parses only the new end of a long history, and that must never show."""
 
 import json
+from unittest import mock
 
 import pytest
 
-from tests.support.qstash import history, result
+from tests.support.qstash import history, result, upstash
+from workflow_app.execution import recent_histories
 
 LONG = "x" * 20_000
 FIRST, SECOND, THIRD = result(1, "step", LONG), result(2, "step", "b"), result(3, "step", "c")
@@ -26,6 +28,32 @@ def next_step(qstash, routes):
 
     routes.serve(workflow, "flow")
     return deliver
+
+
+@pytest.fixture
+def parsed():
+    """Gives the bytes that the last delivery parsed."""
+    with mock.patch.object(recent_histories, "parse_entries", wraps=recent_histories.parse_entries) as parse:
+        yield lambda: len(parse.call_args.args[0])
+
+
+def test_only_the_new_end_is_parsed(next_step, parsed):
+    next_step(FIRST)
+    next_step(FIRST, SECOND)
+
+    assert parsed() == len(json.dumps(history(FIRST, SECOND)[-1:])) + len(" ")
+
+
+def test_the_oldest_run_is_forgotten_when_there_is_no_room(next_step, parsed):
+    large = result(1, "step", "x" * (recent_histories.CACHE_BYTES // 2))
+    old, new = upstash(workflow_runid="wfr_old"), upstash(workflow_runid="wfr_new")
+    next_step(large, headers=old)
+    next_step(large, headers=new)
+
+    next_step(large, SECOND, headers=new)
+    assert parsed() < 1000
+    next_step(large, SECOND, headers=old)
+    assert parsed() == len(json.dumps(history(large, SECOND)))
 
 
 @pytest.mark.parametrize(
