@@ -40,6 +40,11 @@ class Batches:
         sent = [query["sql"] for query in captured]
         return [sql for sql in sent if not sql.startswith(("SAVEPOINT", "RELEASE", "BEGIN", "COMMIT"))]
 
+    def finish(self):
+        self.next()
+        while self.claims:
+            self.next()
+
 
 def statements_of_a_batch(site, count, runs, steps=5, key=None, pause=2 * SLICE):
     run_ids = site.client.trigger_many(count, [[steps, key]] * runs)
@@ -65,20 +70,14 @@ def test_quick_steps_go_straight_on_without_the_queue_or_the_records(site, count
 
 def test_quick_steps_are_all_recorded_in_the_end(site, count):
     site.client.trigger(count, [5, None])
-    batches = Batches(1)
-    batches.next()
-    while batches.claims:
-        batches.next()
+    Batches(1).finish()
     assert list(RunStep.objects.values_list("state", "attempts")) == [("succeeded", 1)] * 5
     assert Delivery.objects.count() == 6
 
 
 def test_rows_that_are_inserted_together_keep_to_their_own_runs(site, count):
     site.client.trigger_many(count, [[1, "key"]] * 6)
-    batches = Batches(6)
-    batches.next()
-    while batches.claims:
-        batches.next()
+    Batches(6).finish()
     decisions = StepConfigDecision.objects.all()
     assert [each.delivery.run_id for each in decisions] == [each.run_id for each in decisions]
     assert len(decisions) == 12

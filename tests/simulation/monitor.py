@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from workflow_app import clock
 from workflow_app.engine.broker import Engine
-from workflow_app.models import EngineMessage
+from workflow_app.models import EngineMessage, EngineRun
 from workflow_app.protocol.history import History
 
 from .journal import require
@@ -39,6 +39,11 @@ class Monitor:
             window.clear()
         window.append(clock.now())
         require(len(window) <= limits.rate, f"{len(window)} deliveries started in one period of {limits}")
+
+    def resuming(self, run_id):
+        queued = EngineMessage.objects.filter(kind="failure_callback").exclude(state="leased")
+        if EngineRun.objects.filter(run_id=run_id, id__in=queued.values("run")).exists():
+            self._journal.overtaken.add(run_id)
 
     def resumed(self, run_id):
         self._inherited[run_id] = _history(run_id)

@@ -4,7 +4,6 @@ from django import test
 
 from workflow_app import Client, clock
 from workflow_app.engine.courier import build_request
-from workflow_app.models import EngineMessage, EngineRun
 from workflow_app.protocol import values
 from workflow_app.protocol.history import write_entries
 from workflow_app.protocol.signatures import sign
@@ -39,9 +38,7 @@ class Outside:
         failed = sorted(self._client.failed(), key=lambda run: run.payload)
         if failed:
             run = self._random.choice(failed)
-            queued = EngineMessage.objects.filter(kind="failure_callback").exclude(state="leased")
-            if EngineRun.objects.filter(run_id=run.run_id, id__in=queued.values("run")).exists():
-                self._journal.overtaken.add(run.run_id)
+            self._monitor.resuming(run.run_id)
             run_id = self._client.resume(run.run_id)
             self._journal.labels.update({run.run_id: run.payload, run_id: run.payload})
             self._journal.resumes[run.payload] += 1
