@@ -1,6 +1,8 @@
 import asyncio
+import threading
 
 import pytest
+from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.auth.models import Group
 
 from workflow_app import steps
@@ -44,6 +46,58 @@ def test_what_it_raises_is_retried_and_spares_the_loop(site, error):
         return "done"
 
     assert site.run(one_step(site, work)).result == "done"
+
+
+@pytest.mark.parametrize("error", [SystemExit, KeyboardInterrupt])
+def test_an_exit_in_a_child_task_reaches_only_who_awaits_it(site, error):
+    async def give_up():
+        raise error
+
+    async def work():
+        [raised] = await asyncio.gather(give_up(), return_exceptions=True)
+        return type(raised).__name__
+
+    assert site.run(one_step(site, work)).result == error.__name__
+
+
+def test_a_helper_task_makes_blocking_calls_after_its_step(site):
+    helpers, go_on = [], asyncio.Event()
+
+    async def helper():
+        await go_on.wait()
+        return await sync_to_async(lambda: "saved")()
+
+    async def launch():
+        helpers.append(asyncio.create_task(helper()))
+
+    async def collect():
+        go_on.set()
+        return await helpers[0]
+
+    @site.serve
+    def flow(context):
+        context.run("launch", launch)
+        return context.run("collect", collect, retries=0)
+
+    assert site.run(flow).result == "saved"
+
+
+def test_a_helper_task_of_nested_async_code_uses_the_steps_thread(site):
+    go_on = asyncio.Event()
+
+    async def helper():
+        await go_on.wait()
+        return await sync_to_async(threading.get_ident)()
+
+    async def launch():
+        return asyncio.create_task(helper())
+
+    async def work():
+        task = await sync_to_async(lambda: async_to_sync(launch)())()
+        go_on.set()
+        return await task == await sync_to_async(threading.get_ident)()
+
+    assert site.run(one_step(site, work)).result is True
 
 
 def test_it_cannot_be_atomic(site):

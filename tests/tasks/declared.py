@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 
@@ -50,6 +51,15 @@ def crash(context):
     if context.attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return context.attempt
+
+
+@task
+async def hang():
+    print("hanging", flush=True)
+    try:
+        await asyncio.Event().wait()
+    finally:
+        print("no longer waiting", flush=True)
 
 
 def plain():

@@ -1,13 +1,17 @@
-"""Awaits async steps on one event loop for each process, so that they can share an async client."""
+"""Awaits async steps and tasks on one event loop for each process, so that they can share an async client."""
 
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any
 
-from asgiref.sync import SyncToAsync, async_to_sync
+from asgiref.sync import AsyncToSync, SyncToAsync, async_to_sync
+from django.db import connections
 
 from ..host.stopping import Stop
 
@@ -35,7 +39,34 @@ def wait_for(awaitable: Awaitable[Any], stop: Stop) -> Any:
     return outcome.pop()
 
 
+class _BlockingCalls:
+    """Where a step's ``sync_to_async`` calls go: to its thread, and to a spare one once it has ended."""
+
+    def __init__(self, step_thread: Executor) -> None:
+        self._step_thread = step_thread
+        # The thread starts on first use, and ends with the last task that the step left behind.
+        self._spare_thread = ThreadPoolExecutor(1, "workflow-async-helper")
+
+    def __getattr__(self, name: str) -> Any:
+        # A nested async_to_sync reaches into the executor that it found.
+        return getattr(self._step_thread, name)
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        try:
+            return self._step_thread.submit(function, *args)
+        except RuntimeError:  # the step has ended
+            return self._spare_thread.submit(_call_and_disconnect, partial(function, *args))
+
+
+def _call_and_disconnect(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    finally:
+        connections.close_all()
+
+
 async def _watch(awaitable: Awaitable[Any], stop: Stop) -> list[Any]:
+    AsyncToSync.executors.current = _BlockingCalls(AsyncToSync.executors.current)
     task = asyncio.create_task(_outcome(awaitable))
     while not (await asyncio.wait([task], timeout=_POLL))[0]:
         if stop.is_set:
@@ -45,7 +76,7 @@ async def _watch(awaitable: Awaitable[Any], stop: Stop) -> list[Any]:
 
 
 async def _outcome(awaitable: Awaitable[Any]) -> list[Any]:
-    """The value or exception, and whether it was raised. If raised, ``SystemExit`` would end the loop."""
+    """The value or exception, and whether it was raised. A task would replace a ``CancelledError``."""
     try:
         return [await awaitable, False]
     except BaseException as error:
@@ -57,7 +88,14 @@ def _loop() -> asyncio.AbstractEventLoop:
         if (pid := os.getpid()) not in _loops:
             _loops[pid] = loop = asyncio.new_event_loop()
             threading.Thread(
-                target=Context().run, args=[loop.run_forever], name="workflow-async", daemon=True
+                target=Context().run, args=[_keep_running, loop], name="workflow-async", daemon=True
             ).start()
             asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()  # until it is running
         return _loops[pid]
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while not loop.is_closed():
+        # asyncio gives these to whoever awaits the task, and also stops the loop, which other steps need.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()

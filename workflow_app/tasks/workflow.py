@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from inspect import isawaitable
 from typing import Any
 
 from django.db import Error
@@ -9,7 +10,9 @@ from django.db import Error
 from ..brokers.features import Feature
 from ..codecs import chain
 from ..exceptions import NonRetryableError, UsageError
+from ..execution import awaiting
 from ..execution.context import WorkflowContext
+from ..host.stopping import Stop, current_stop
 from ..protocol.options import RunOptions
 from ..views import WorkflowView
 from . import attempts
@@ -44,7 +47,9 @@ def _attempt(call: Call, enqueued_at: float) -> Any:
     try:
         signals.task_started.send(type(task.get_backend()), task_result=result)
         context = [TaskContext(task_result=result)] if task.takes_context else []
-        returned = task.call(*context, *result.args, **result.kwargs)
+        returned = task.func(*context, *result.args, **result.kwargs)
+        if isawaitable(returned):
+            returned = awaiting.wait_for(returned, current_stop.get() or Stop())
         has_returned = True
         value = normalize_json(returned)
         chain.to_json(value, "The task's result")
