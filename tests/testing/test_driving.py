@@ -7,7 +7,7 @@ from django.utils import timezone as django_timezone
 from django.utils.timezone import now as imported_now
 
 from tests.behaviour.test_odd_exceptions import Abort, Empty, Frozen, Undecided
-from workflow_app import Client, FlowControl, NonRetryableError, WorkflowError, steps
+from workflow_app import Client, FlowControl, NonRetryableError, WorkflowError, WorkflowView, steps
 from workflow_app.testing import WorkflowTester, WorkflowTestError
 
 
@@ -37,6 +37,51 @@ def test_thirty_days_five_retries_and_an_approval_take_no_waiting(workflows, rou
     assert [type(attempt.error) for attempt in attempts] == [*[ConnectionError] * 5, type(None)]
     assert attempts[0].at == began + timedelta(days=30)
     assert workflows.now == attempts[-1].at > began + timedelta(days=31)
+
+
+STOPS = {
+    "run": (lambda c: c.run("a", lambda: 1), "succeeded"),
+    "run with settings": (lambda c: [c.invoke("child", "child"), c.run("a", int, retries=7)], "succeeded"),
+    "member": (lambda c: c.parallel(steps.Run("other", int), steps.Run("a", int)), "succeeded"),
+    "child": (lambda c: c.invoke("a", "child"), "succeeded"),
+    "early event": (lambda c: c.wait_for_event("a", "early"), "succeeded"),
+    "wait": (lambda c: c.wait_for_event("a", "never"), "waiting"),
+    "sleep of no length": (lambda c: c.sleep("a", 0), "sleeping"),
+}
+
+
+@pytest.mark.parametrize(("declare", "state"), STOPS.values(), ids=STOPS)
+def test_advance_to_executes_no_later_step(workflows, routes, declare, state):
+    routes.serve(lambda context: context.run("inner", int), "child")
+    executed = []
+
+    @routes.serve
+    def flow(context):
+        context.sleep("night", "8h")
+        declare(context)
+        context.run("b", lambda: executed.append("b"))
+
+    run = workflows.start(flow).notify("early").advance_to("a").advance_to("a")
+
+    assert (run.step("a").state, executed) == (state, [])
+    assert (run.finish().state, executed) == ("succeeded", ["b"])
+
+
+def test_advance_to_a_step_that_fails_for_good_raises_after_on_failure(workflows, routes):
+    told = []
+
+    @routes.serve
+    class Doomed(WorkflowView):
+        def workflow(self, context):
+            context.sleep("night", "8h")
+            context.run("a", explode, retries=0)
+
+        def on_failure(self, *args):
+            told.append(True)
+
+    with pytest.raises(KeyError):
+        workflows.start(Doomed).advance_to("a")
+    assert told == [True]
 
 
 def test_advance_stops_short_of_what_is_not_due(workflows, routes):

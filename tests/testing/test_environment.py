@@ -146,11 +146,10 @@ class TestTransactions:
             workflows.run(routes.serve(lambda context: context.run("save", save), "flow"))
 
 
-@pytest.mark.slow
-def test_djangos_runner_needs_no_pytest_with_the_engine_on_a_second_database():
+def run_djangos_runner(*arguments):
     command = "import sys; sys.modules['pytest'] = None; from django.core import management as m; "
-    command += "m.execute_from_command_line(['manage.py', 'test', 'tests.testing.second_database'])"
-    finished = subprocess.run(
+    command += f"m.execute_from_command_line(['manage.py', 'test', *{arguments}])"
+    return subprocess.run(
         [sys.executable, "-W", "error", "-c", command],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "DJANGO_SETTINGS_MODULE": "tests.testing.second_database_settings"},
@@ -158,6 +157,19 @@ def test_djangos_runner_needs_no_pytest_with_the_engine_on_a_second_database():
         text=True,
         timeout=120,
     )
+
+
+@pytest.mark.slow
+def test_djangos_runner_needs_no_pytest_with_the_engine_on_a_second_database():
+    finished = run_djangos_runner("tests.testing.second_database")
     assert finished.returncode == 0, finished.stderr
     assert "Ran 3 tests" in finished.stderr
     assert "attempt 1" not in finished.stderr
+
+
+@pytest.mark.slow
+def test_djangos_parallel_runner_reports_subtests_that_fail():
+    pytest.importorskip("tblib")  # without it, Django cannot report any failure in parallel
+    report = run_djangos_runner("tests.testing.failing_subtests", "--parallel", "2").stderr
+    assert "FAILED (failures=2)" in report
+    assert "(run=<Run wfr_kept of checkout>)" in report
