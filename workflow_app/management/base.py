@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, NoReturn, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import BaseCommand, CommandError, OutputWrapper
 from django.core.serializers.json import DjangoJSONEncoder
 from django.db import DatabaseError
 from django.db.migrations.recorder import MigrationRecorder
@@ -40,18 +40,17 @@ class WorkflowCommand(BaseCommand):
             raise
 
     def say(self, text: object, style: Callable[[str], str] | None = None) -> None:
-        """Print one line. Users' text in it cannot move the cursor."""
-        self.stdout.write(values.printable(text), style)
+        self.stdout.write(_writable(text, self.stdout), style)
 
     def say_table(self, rows: Sequence[Sequence[object]]) -> None:
-        cells = [[values.printable(cell) for cell in row] for row in rows]
+        cells = [[_writable(cell, self.stdout) for cell in row] for row in rows]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         for row in cells:
             self.say("  ".join(map(str.ljust, row, widths)).rstrip())
 
-    def note(self, text: object) -> None:
+    def note(self, text: object, style: Callable[[str], str] | None = None) -> None:
         """Print one line for the reader, apart from the output that a script may be taking."""
-        self.stderr.write(values.printable(text), self.style.WARNING)
+        self.stderr.write(_writable(text, self.stderr), style or self.style.WARNING)
 
     def note_missing_worker(self) -> None:
         reasons = Reasons()
@@ -66,6 +65,12 @@ class WorkflowCommand(BaseCommand):
         """A bar on standard error, if that is a terminal and the work takes a while."""
         hidden = not (shown and sys.stderr.isatty())
         return tqdm(total=total, unit=unit, delay=PROGRESS_DELAY, leave=False, disable=hidden)
+
+
+def _writable(text: object, stream: OutputWrapper) -> str:
+    """One line, with escapes for the characters that would move the cursor or that the stream lacks."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return values.printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def require_tables() -> None:

@@ -87,7 +87,7 @@ class Command(WorkflowCommand):
             return shown
         self.say_table([COLUMNS, *map(_row, shown)])
         if next(runs, None):
-            self.stderr.write(f"These are the newest {len(shown)}. Use --limit for more.", str)
+            self.note(f"These are the newest {len(shown)}. Use --limit for more.", str)
         return shown
 
     def _show(self, run: Listed) -> list[Listed]:

@@ -49,7 +49,7 @@ class Command(WorkflowCommand):
         sent, removed = managing.sync()
         for verb, names in (("Sent to", sent), ("Removed from", removed)):
             if names:
-                self.stderr.write(f"{verb} QStash: {', '.join(names)}", str)
+                self.note(f"{verb} QStash: {', '.join(names)}", str)
 
     def _list(self, listed: list[ScheduleStatus]) -> None:
         table = [("NAME", "WORKFLOW", "WHEN", "NEXT", "LAST RUN")]
