@@ -156,6 +156,12 @@ def _alias(value: object) -> str:
     return str(value)
 
 
+def _poolers(value: object) -> dict[str, str]:
+    if not (isinstance(value, dict) and all(mode in ("transaction", "session") for mode in value.values())):
+        raise ValueError(f"It must map database aliases to 'transaction' or 'session', not be {value!r}.")
+    return {_alias(alias): mode for alias, mode in value.items()}
+
+
 def _paths(value: object) -> tuple[str, ...]:
     if not (isinstance(value, list | tuple) and all(isinstance(each, str) for each in value)):
         raise ValueError(f"It must be a list of dotted paths, not {value!r}.")
@@ -186,6 +192,7 @@ class Conf:
     BASE_URL = Setting(_base_url, "", "UPSTASH_WORKFLOW_URL")
     STRICT_STEP_SETTINGS = Setting(_flag, False)
     DATABASE = Setting(_alias, "default")
+    POOLERS = Setting[dict[str, str]](_poolers, {})
     ALWAYS_REPLAY = Setting(_flag, False)
     RECORD = Setting(_flag, True)
     LEASE = Setting(_duration, 30.0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from django.db import Error, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -17,6 +18,9 @@ SQLITE_PATIENCE_MS = 15 * 60 * 1000
 POSTGRESQL_MAX_MS = 2**31 - 1
 # SQLSTATEs
 DEADLOCK, LOCK_TIMEOUT = "40P01", "55P03"
+
+# Whether each of the driver's connections to PostgreSQL goes through a pooler
+_is_pooled: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 class NotAttempted(BaseException):
@@ -32,6 +36,18 @@ def ensure_connection() -> None:
         connection().ensure_connection()
     except Error as error:
         raise NotAttempted(f"The database refused a connection: {error}") from error
+
+
+def pooler_mode(alias: str, cursor: Any) -> str | None:
+    """The mode that POOLERS declares, "unknown" for any other pooler, or ``None`` for a direct connection."""
+    if declared := conf.POOLERS.get(alias):
+        return declared
+    raw = cursor.connection
+    if raw not in _is_pooled:
+        # A pooler makes up the process id that it gives a client.
+        cursor.execute("SELECT 1 WHERE pg_backend_pid() = %s::bigint", [raw.info.backend_pid])
+        _is_pooled[raw] = cursor.fetchone() is None
+    return "unknown" if _is_pooled[raw] else None
 
 
 def sqlstate(error: Error) -> str | None:

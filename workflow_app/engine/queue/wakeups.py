@@ -10,7 +10,7 @@ from typing import Any
 from django.db import Error
 
 from ...conf import conf
-from ...host.database import connection
+from ...host.database import connection, pooler_mode
 
 logger = logging.getLogger("workflow_app")
 
@@ -37,13 +37,14 @@ def send_hint() -> None:
 
 
 def listen(wake: Callable[[], None], stopped: threading.Event) -> None:
-    """Call ``wake`` for each hint, until ``stopped`` is set. It needs a thread of its own."""
+    """Call ``wake`` for each hint, until ``stopped`` is set, if hints can arrive. It needs its own thread."""
     database: Any = connection()
     watch = _watch_commits if database.vendor == "sqlite" else _watch_notifications
     while not stopped.is_set():
         try:
             database.ensure_connection()
             watch(database, wake, stopped)
+            return
         except (Error, OSError, database.Database.Error) as error:
             logger.debug("Not listening for hints: %s", error)
             stopped.wait(1)
@@ -59,6 +60,9 @@ def _notifies() -> bool:
 def _watch_notifications(database: Any, wake: Callable[[], None], stopped: threading.Event) -> None:
     database.connection.add_notify_handler(lambda _: wake())
     with selectors.DefaultSelector() as selector, database.cursor() as cursor:
+        # LISTEN would stay on a server connection that other clients share, and send them our hints.
+        if pooler_mode(database.alias, cursor) not in (None, "session"):
+            return
         selector.register(database.connection, selectors.EVENT_READ)
         cursor.execute(f"LISTEN {CHANNEL}")
         heard = time.monotonic()

@@ -1,7 +1,8 @@
 """The database connections of users' code, on which nothing passes from one delivery to the next.
 
 Each delivery gets new Django connection objects. Under ``CONN_MAX_AGE`` or a pool, PostgreSQL's connection
-beneath them is reset and used again, and Django sets it up as if it were new.
+beneath them is reset and used again, and Django sets it up as if it were new. Behind a pooler, the server's
+session may be shared with other clients, and is left alone.
 """
 
 import math
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from django.db import Error, OperationalError, connections
 
+from ...host.database import pooler_mode
 from . import forks, silence
 
 T = TypeVar("T")
@@ -158,14 +160,14 @@ class Session:
             database.close()
 
     def _return_to_pool(self, database: Any, close: Callable[[], None]) -> None:
-        if database.connection and self._reset(database):
-            # The time zone and role, which a pool sets only once
-            with suppress(database.Database.Error):
-                database._configure_connection(database.connection)
+        if database.connection and not self._reset(database):
+            # The pool replaces an expired connection quietly, whereas it warns of a closed one.
+            database.connection._expire_at = 0
         with self._lock:
             close()
 
     def _reset(self, database: Any) -> bool:
+        """Return whether the connection can be used again."""
         raw = database.connection
         try:
             with silence.deadline(raw):
@@ -174,10 +176,16 @@ class Session:
                 for name, value in self._driver_options[database.alias].items():
                     setattr(raw, name, value)
                 with raw.cursor() as cursor:
-                    cursor.execute("DISCARD ALL")
+                    mode = pooler_mode(database.alias, cursor)
+                    if mode in (None, "session"):
+                        cursor.execute("DISCARD ALL")
+                        if database.pool:  # which sets the time zone and the role only once
+                            database._configure_connection(raw)
         except database.Database.Error:
             raw.close()
-        return not raw.closed
+            return False
+        # Closing is right in either mode: a pooler in session mode then resets the session itself.
+        return mode != "unknown"
 
 
 def _is_idle(database: Any, raw: Any) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...conf import conf
-from ...host.database import connection
+from ...host.database import connection, pooler_mode
 from ...reporting.slow_steps import Watcher
 from . import forks
 
@@ -89,16 +89,14 @@ def cut(raw: Any) -> None:
 
 def cut_unanswered() -> None:
     """Cut the doubted connections that wait for a reply which, twice in a row, the server does not owe."""
-    own = connection().connection
     waiting = [raw for raw in forks.connections_to(conf.DATABASE) if is_doubted(raw) and _is_waiting(raw)]
-    if not (waiting and own):
+    if not (waiting and connection().connection):
         return
     with connection().cursor() as cursor:
-        cursor.execute("SELECT pid, state, state_change, pg_backend_pid() FROM pg_stat_activity")
-        rows = cursor.fetchall()
-    if rows[0][3] != own.info.backend_pid:  # behind a pooler, which makes up its own process ids
-        return
-    backends = {pid: (state, since) for pid, state, since, _ in rows}
+        if pooler_mode(conf.DATABASE, cursor):  # the server does not know a pooler's process ids
+            return
+        cursor.execute("SELECT pid, state, state_change FROM pg_stat_activity")
+        backends = {pid: (state, since) for pid, state, since in cursor.fetchall()}
     for raw in filter(_is_waiting, waiting):
         state, _ = backend = backends.get(raw.info.backend_pid, ("idle", None))
         if state and state.startswith("idle") and _doubted[raw] == backend:
