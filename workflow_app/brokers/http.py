@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import requests
 
@@ -13,13 +13,35 @@ from .deadlines import DeadlineAdapter, deadline
 
 MAX_REDIRECTS = 10
 _MAX_ORIGINS = 256
+_SCHEMES = ("http", "https")
 
 
 class _Session(requests.Session):
+    """No redirect changes the method, drops the body, or takes the body or headers to another origin."""
+
+    def get_redirect_target(self, response: requests.Response) -> str | None:
+        """``None`` makes the redirect itself the answer."""
+        location: str | None = super().get_redirect_target(response)
+        if location is None:
+            return None
+        request, url = response.request, urljoin(response.url, location)
+        only_reads = request.method in ("GET", "HEAD") and not request.body
+        repeats_here = response.status_code in (307, 308) and not self._leaves_origin(response.url, url)
+        if urlsplit(url).scheme not in _SCHEMES or not (only_reads or repeats_here):
+            return None
+        # ``requests`` would read the redirect's body into memory, however long it goes on.
+        response.raw.close()
+        return location
+
     def rebuild_auth(self, request: requests.PreparedRequest, response: requests.Response) -> None:
-        """On a redirect, drop credentials as usual, but add none from ``.netrc``."""
-        if self.should_strip_auth(response.url, request.url):  # type: ignore[no-untyped-call]
-            request.headers.pop("authorization", None)
+        """Any header may hold a secret. Unlike the original, this adds no login from ``.netrc``."""
+        if self._leaves_origin(response.url, request.url):
+            for name in set(map(str.lower, request.headers)) - {"user-agent"}:
+                del request.headers[name]
+
+    def _leaves_origin(self, old_url: str, new_url: str | None) -> bool:
+        """A move from HTTP to HTTPS on the same host and the standard ports does not count."""
+        return bool(self.should_strip_auth(old_url, new_url))  # type: ignore[no-untyped-call]
 
 
 class _Pool(threading.local):
@@ -28,8 +50,8 @@ class _Pool(threading.local):
     def renew(self) -> None:
         self.pid = os.getpid()
         self.session = _Session()
-        for scheme in ("http://", "https://"):
-            self.session.mount(scheme, DeadlineAdapter())
+        for scheme in _SCHEMES:
+            self.session.mount(f"{scheme}://", DeadlineAdapter())
         self.session.max_redirects = MAX_REDIRECTS
         self.environments: dict[str, Any] = {}
 
@@ -47,15 +69,9 @@ def send(
     if _pool.pid != os.getpid():  # a forked server must not share its parent's sockets
         _pool.renew()
     _pool.session.cookies.clear()
-    request = requests.Request(method, url, headers=headers, data=body, hooks={"response": _skip_redirect})
+    request = requests.Request(method, url, headers=headers, data=body)
     deadline.set(time.monotonic() + within)
     return _pool.session.send(request.prepare(), **{**_environment(url), **options})
-
-
-def _skip_redirect(response: requests.Response, **options: Any) -> None:
-    """``requests`` would read a redirect's body into memory, however long it goes on."""
-    if response.is_redirect:
-        response.raw.close()
 
 
 def _environment(url: str) -> Any:

@@ -92,12 +92,48 @@ def test_a_truncated_response_is_no_success(site, server):
     assert call(site, server.url("/", Reply(200, b"half", {"Content-Length": "8"})))[0] == 502
 
 
-@pytest.mark.parametrize(("status", "method", "body"), [(302, "GET", b""), (307, "POST", b"data")])
-def test_redirects_are_followed(site, server, status, method, body):
+@pytest.mark.parametrize(
+    ("status", "method", "body"),
+    [(301, "GET", ""), (302, "GET", ""), (303, "GET", ""), (307, "POST", "data"), (308, "PUT", "data")],
+)
+def test_a_redirect_within_the_origin_repeats_the_request(site, server, status, method, body):
     url = server.url("/", Reply(status, headers={"Location": server.url("/new", Reply(201))}))
 
-    assert call(site, url, method="POST", body="data")[0] == 201
-    assert (server.received[1].method, server.received[1].body) == (method, body)
+    assert call(site, url, method=method, body=body or None, headers={"X-Api-Key": "key"})[0] == 201
+    sent = [(each.method, each.body, each.headers["x-api-key"]) for each in server.received]
+    assert sent == [(method, body.encode(), "key")] * 2
+
+
+@pytest.mark.parametrize("status", [301, 302, 303])
+@pytest.mark.parametrize(("method", "body"), [("POST", {"amount": 5}), ("PUT", "data"), ("DELETE", None)])
+def test_a_redirect_that_would_change_the_request_is_the_result(site, server, status, method, body):
+    url = server.url("/", Reply(status, b"Moved", {"Location": "/new"}))
+
+    assert call(site, url, method=method, body=body, retries=2) == [status, "Moved"]
+    assert len(server.received) == 1
+
+
+@pytest.mark.parametrize("status", [301, 307, 308])
+def test_a_body_goes_to_no_other_origin(site, server, status):
+    with serving() as other:
+        url = server.url("/", Reply(status, headers={"Location": other.url("/")}))
+
+        assert call(site, url, method="POST", body={"amount": 5})[0] == status
+
+    assert other.received == []
+
+
+def test_a_download_from_another_origin_gets_none_of_our_headers(site, server):
+    with serving() as other:
+        url = server.url("/", Reply(302, headers={"Location": other.url("/", Reply(200, b"file"))}))
+
+        assert call(site, url, headers={"X-Api-Key": "key"}) == [200, "file"]
+
+    assert set(map(str.lower, other.received[0].headers)) == {"host", "accept-encoding", "user-agent"}
+
+
+def test_a_redirect_to_an_app_is_the_result(site, server):
+    assert call(site, server.url("/", Reply(302, headers={"Location": "shop://paid"})))[0] == 302
 
 
 def test_a_redirects_body_is_not_waited_for(site, server):

@@ -35,7 +35,9 @@ def send(
             allow_redirects=redirects,
             stream=True,
         ) as response:
-            return _read(response)
+            answer = _read(response)
+            # A server that redirects a call may have acted on it, so a retry could act twice.
+            return answer._replace(is_final=True) if redirects and response.is_redirect else answer
     except (requests.Timeout, urllib3.exceptions.ReadTimeoutError, TimeoutError):
         return _no_answer(504, "timeout", f"{bare_url(url)} did not answer within {timeout:g} seconds.")
     except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
