@@ -1,5 +1,6 @@
-"""Transactions on the app's database that behave alike on every backend and configuration."""
+"""Transactions and queries on the app's database that behave alike on every backend and configuration."""
 
+import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -9,6 +10,11 @@ from weakref import WeakKeyDictionary
 
 from django.db import Error, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
+from django.db.models.fields.related_lookups import RelatedIn
+from django.db.models.lookups import In
+from django.db.models.signals import class_prepared
+from django.dispatch import receiver
 
 from ..conf import conf
 
@@ -16,6 +22,8 @@ T = TypeVar("T")
 
 SQLITE_PATIENCE_MS = 15 * 60 * 1000
 POSTGRESQL_MAX_MS = 2**31 - 1
+# A list up to this length keeps a variable for each value, so that the planner sees the values.
+SHORT_LIST = 100
 # SQLSTATEs
 DEADLOCK, LOCK_TIMEOUT = "40P01", "55P03"
 
@@ -141,3 +149,26 @@ def after_commit(operation: Callable[[], T]) -> T | None:
             transaction.on_commit(partial(after_commit, operation), database.alias)
             return None
     return operation()
+
+
+class AnyLengthIn(In):  # type: ignore[type-arg]
+    """Sends a long list as one variable. SQLite allows a statement 32,766, and some builds only 999."""
+
+    def process_rhs(self, compiler: Any, connection: Any) -> Any:
+        sql, values = super().process_rhs(compiler, connection)
+        is_long = connection.vendor == "sqlite" and len(values) > SHORT_LIST
+        if is_long and sql == f"({', '.join(['%s'] * len(values))})":  # and so not a subquery
+            return "(SELECT value FROM json_each(%s))", (json.dumps(values),)
+        return sql, values
+
+
+class AnyLengthRelatedIn(AnyLengthIn, RelatedIn):
+    pass
+
+
+@receiver(class_prepared)
+def _allow_long_lists(sender: type[Model], **_: object) -> None:
+    """Replace ``__in`` on the fields of this app's models, which import this module, and on no others."""
+    if sender._meta.app_label == "workflow_app":
+        for field in sender._meta.local_fields:
+            field.register_lookup(AnyLengthRelatedIn if field.is_relation else AnyLengthIn)
