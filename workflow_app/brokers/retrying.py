@@ -7,7 +7,7 @@ from ..protocol.names import full_run_id
 from ..protocol.options import RunOptions
 from ..protocol.results import UNDONE
 from .base import Broker
-from .features import usable
+from .features import Feature, usable
 from .results import FailedRun, RunFilter
 
 
@@ -36,9 +36,10 @@ def find_failed(broker: Broker, run_id: str) -> FailedRun:
     full_id = full_run_id(run_id)
     failed = [run for run in broker.failed(RunFilter([full_id])) if run.run_id == full_id]
     if not failed:
-        raise BrokerError(
-            f"Run {full_id} is not among the failed runs: it has not failed, or was retried already.", 404
-        )
+        message = f"Run {full_id} is not among the failed runs: it has not failed, or was retried already."
+        if not Feature.LOCAL_RUNS.is_active:
+            message += " QStash also deletes failed runs, on some plans after days. Then trigger a new run."
+        raise BrokerError(message, 404)
     return max(failed, key=lambda run: run.address.created_ms or 0)
 
 

@@ -151,3 +151,8 @@ def test_a_receiver_with_a_slow_clock_takes_the_engines_signature():
     claims = jwt.decode(signatures.sign(CURRENT_KEY, BASE_URL, b""), CURRENT_KEY, ["HS256"])
 
     assert claims["nbf"] < time.time() - 3600
+
+
+def test_a_failed_run_that_qstash_no_longer_lists_may_have_expired(qstash):
+    with pytest.raises(BrokerError, match=r"not among the failed runs.*QStash also deletes failed runs"):
+        Client().resume("order-7")
