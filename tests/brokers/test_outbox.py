@@ -68,6 +68,32 @@ def test_a_failed_send_says_that_it_will_be_tried_again_and_is_with_all_after_it
     assert qstash.calls == ["POST batch", "POST notify/wfr_order-7/paid"]
 
 
+def started(qstash):
+    return [message.headers["upstash-workflow-runid"] for message in qstash.messages]
+
+
+def test_of_a_batch_only_what_qstash_refused_is_sent_again(qstash):
+    replies = [{"messageId": "a"}, {"error": "ratelimit"}, {"messageId": "c", "deduplicated": True}]
+    qstash.reply("POST batch", replies)
+    with pytest.raises(BrokerError) as raised, transaction.atomic():
+        Client().trigger_many(URL, range(3), run_ids=["a", "b", "c"])
+
+    assert manage("workflow_worker", "--burst").status == 0
+
+    assert started(qstash) == ["wfr_a", "wfr_b", "wfr_c", "wfr_b"]
+    assert "may not have started: wfr_b. The others have." in str(raised.value)
+    assert raised.value.status == 429
+
+
+def test_an_error_in_the_callers_progress_function_sends_nothing_again(qstash):
+    with pytest.raises(ZeroDivisionError), transaction.atomic():
+        Client().trigger_many(URL, range(2), run_ids=["a", "b"], progress=lambda count: count / 0)
+
+    assert manage("workflow_worker", "--burst").status == 0
+
+    assert started(qstash) == ["wfr_a", "wfr_b"]
+
+
 def test_a_worker_leaves_alone_what_its_caller_is_sending(qstash, monkeypatch):
     def answer(messages):
         assert outbox.send_left(also_early=True)

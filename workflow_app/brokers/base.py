@@ -38,6 +38,15 @@ class OutcomeUnknown(BrokerError):
     """The broker may have acted on a request that must not act twice, so it was not sent again."""
 
 
+class PartlyPublished(BrokerError):
+    """The broker took only some of a batch's runs. Those must not be sent again."""
+
+    def __init__(self, message: str, status: int | None = None, accepted: Sequence[int] = ()) -> None:
+        super().__init__(message, status)
+        # Their positions in the batch
+        self.accepted = accepted
+
+
 class QuotaSpent(BrokerError, RetryAfterError):
     """The day's messages are used up. A delivery that meets this asks to be retried when they reset."""
 

@@ -21,6 +21,7 @@ from ..models import OutboxItem
 from ..protocol.commands import Notify, StartRun
 from ..protocol.values import printable
 from . import get_broker
+from .base import PartlyPublished
 from .features import Feature
 
 logger = logging.getLogger("workflow_app")
@@ -109,6 +110,8 @@ def _send(items: QuerySet[OutboxItem], send: Callable[[list[Any]], object]) -> N
                     mine.delete()
     except Exception as error:
         with writing():
+            if isinstance(error, PartlyPublished):
+                mine.filter(id__in=[taken[position].id for position in error.accepted]).delete()
             due = clock.now() + min(max(age, MIN_PAUSE), MAX_PAUSE)
             mine.update(leased_until=0, due=due, error=printable(error))
         if isinstance(error, BrokerError):

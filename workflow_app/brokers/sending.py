@@ -6,6 +6,7 @@ from functools import partial
 
 from ..conf import MEGABYTE
 from ..exceptions import BrokerError
+from ..host.database import after_commit
 from ..host.targets import workflow_name
 from ..host.uncommitted import note_uncommitted
 from ..models import lineage
@@ -14,7 +15,7 @@ from ..protocol.messages import RunAddress
 from ..protocol.names import RunId
 from ..reporting.reports import RunState
 from . import get_broker
-from .base import OutcomeUnknown, Published
+from .base import OutcomeUnknown, PartlyPublished, Published
 from .features import Feature
 from .notifications import woken
 from .outbox import submit
@@ -32,17 +33,27 @@ def start_runs(starts: list[StartRun], progress: Callable[[int], object] | None)
     run_ids: list[RunId] = []
     for batch in _batches(starts):
         ids = [RunId(start.run.run_id) for start in batch]
-        submit(batch, partial(_publish, ids, len(starts) - len(run_ids), progress))
+        replies = submit(batch, partial(_publish, ids, len(starts) - len(run_ids)))
+        # Outside the send, where an error of the caller's would leave sent runs in the outbox
+        if progress and replies:
+            progress(len(batch))
+        elif progress:
+            after_commit(partial(progress, len(batch)))
         run_ids += ids
     note_uncommitted(run_ids)
     return run_ids
 
 
-def _publish(
-    ids: list[RunId], left: int, progress: Callable[[int], object] | None, batch: list[StartRun]
-) -> None:
+def _publish(ids: list[RunId], left: int, batch: list[StartRun]) -> list[Published]:
     try:
         replies = get_broker().publish(batch)
+    except PartlyPublished as error:
+        failed = [start.run.run_id for index, start in enumerate(batch) if index not in error.accepted]
+        rest = f", nor the {left - len(batch)} after {batch[-1].run.run_id}" if left > len(batch) else ""
+        error.args = (
+            f"These runs may not have started: {', '.join(failed)}{rest}. The others have. {error}",
+        )
+        raise
     except BrokerError as error:
         rest = f" and the {left - 1} after it" if left > 1 else ""
         error.args = (f"Run {batch[0].run.run_id}{rest} may not have started. {error}",)
@@ -55,8 +66,7 @@ def _publish(
             ids[index].created = False
         elif reply.deduplicated:
             _warn_of_other_holder(start.run, reply)
-    if progress:
-        progress(len(batch))
+    return replies
 
 
 def _warn_of_other_holder(run: RunAddress, reply: Published) -> None:

@@ -22,7 +22,7 @@ from ...protocol.options import RunOptions
 from ...protocol.settings import settings_headers
 from ...reporting import listeners
 from ...reporting.reports import ALL_STEPS, RunQueued
-from ..base import Broker, Published
+from ..base import Broker, PartlyPublished, Published
 from ..notifications import Notified, read_notified, read_waiter, woken
 from ..results import FailedRun, FlowKey, Json, RunFilter, RunLog, Waiter
 from . import canceled, encode, queries
@@ -48,20 +48,22 @@ class QStash(Broker):
         replies = self._send_messages(commands)
         if not isinstance(replies, list) or len(replies) != len(commands):
             raise _unexpected(replies, f"a list of {len(commands)}")
-        published, errors, started = [], [], []
-        for command, reply in zip(commands, replies, strict=True):
+        published, errors, started, accepted = [], [], [], []
+        for position, (command, reply) in enumerate(zip(commands, replies, strict=True)):
             if not isinstance(reply, dict) or reply.get("error"):
                 errors.append(reply)
                 continue
+            accepted.append(position)
             published.append(Published(str(reply.get("messageId", "")), bool(reply.get("deduplicated"))))
             if isinstance(command, StartRun) and not published[-1].deduplicated:
                 started.append(RunQueued.of(command, published[-1].message_id, clock.now()))
         listeners.record(started)
         if errors:
-            raise BrokerError(
-                f"QStash refused {len(errors)} of {len(commands)} messages: {error_text(errors[0])}",
-                _item_status(errors[0]),
-            )
+            message = f"QStash refused {len(errors)} of {len(commands)} messages: {error_text(errors[0])}"
+            status = _item_status(errors[0])
+            if accepted and isinstance(commands[0], StartRun):
+                raise PartlyPublished(message, status, accepted)
+            raise BrokerError(message, status)
         return published
 
     def _send_messages(self, commands: Sequence[Publication]) -> Any:
