@@ -23,7 +23,9 @@ from .protocol.commands import Notify, PinLimits, StartRun
 from .protocol.durations import Duration, to_timestamp
 from .protocol.messages import RunAddress
 from .protocol.names import (
+    Key,
     RunId,
+    as_text,
     check_event_id,
     check_labels,
     check_step_name,
@@ -31,6 +33,7 @@ from .protocol.names import (
     check_token,
     full_run_id,
     new_run_id,
+    one_or_many,
 )
 from .protocol.options import RunOptions, SettingOptions, StartOptions, TriggerOptions
 from .reporting.reports import RunState
@@ -54,7 +57,7 @@ class Client(Scheduling):
         target: Target,
         payload: Any = None,
         *,
-        run_id: str | None = None,
+        run_id: Key | None = None,
         **options: "Unpack[StartOptions]",
     ) -> RunId:
         """Start a run, and return its id. While a run with ``run_id`` is live, no second one starts."""
@@ -66,7 +69,7 @@ class Client(Scheduling):
         target: Target,
         payloads: Iterable[Any],
         *,
-        run_ids: Sequence[str] | None = None,
+        run_ids: Sequence[Key] | None = None,
         progress: Callable[[int], object] | None = None,
         **given: "Unpack[StartOptions]",
     ) -> list[str]:
@@ -84,7 +87,11 @@ class Client(Scheduling):
             raise ValueError("A debounced trigger cannot have a run_id: its key says which triggers are one.")
         options, declared = texts.seal_options(options), targets.declared_type(url, "payload_type")
         bodies = [chain.write(payload, "The payload", "payload", declared).encode() for payload in payloads]
-        ids = [new_run_id() for _ in bodies] if run_ids is None else [full_run_id(each) for each in run_ids]
+        ids = (
+            [new_run_id() for _ in bodies]
+            if run_ids is None
+            else list(map(full_run_id, one_or_many(run_ids)))
+        )
         if len(ids) != len(bodies):
             raise ValueError(f"There are {len(bodies)} payloads, but {len(ids)} run ids.")
         starts = [
@@ -96,34 +103,35 @@ class Client(Scheduling):
 
     def notify(
         self,
-        event_id: str,
+        event_id: Key,
         event_data: Any = None,
         *,
-        run_id: str | None = None,
-        idempotency_key: str | None = None,
+        run_id: Key | None = None,
+        idempotency_key: Key | None = None,
     ) -> Woken | None:
         """Send an event, and return who it woke, or ``None`` if it is put off until the commit.
 
         With ``run_id`` it is kept until that run waits for it. Without, nobody who waits later gets it.
         """
-        check_event_id(event_id)
+        event_id = check_event_id(event_id)
         full_id = None if run_id is None else full_run_id(run_id)
         data = chain.write_event(event_data, "The event's data")
 
+        key = None
         if idempotency_key is not None:
             Feature.EVENT_KEYS.require()
-            check_text_key(idempotency_key, "idempotency key")
+            key = check_text_key(idempotency_key, "idempotency key")
         from .brokers.sending import send_event
 
-        return send_event(Notify(event_id, data, full_id, idempotency_key))
+        return send_event(Notify(event_id, data, full_id, key))
 
-    def status(self, run_id: str) -> RunStatus:
+    def status(self, run_id: Key) -> RunStatus:
         """Where a run stands, or the run that continues it. Raises ``RunNotFound``."""
         from .status.reading import status  # here, so that a models module can use a client
 
         return status(self._broker, full_run_id(run_id))
 
-    def result(self, run_id: str, *, timeout: Duration | None = None) -> Any:
+    def result(self, run_id: Key, *, timeout: Duration | None = None) -> Any:
         """Wait for a run's result. Raises ``RunFailed``, ``RunCanceled`` or ``TimeoutError``."""
         from .status.waiting import Wait
 
@@ -139,20 +147,20 @@ class Client(Scheduling):
 
     async def anotify(
         self,
-        event_id: str,
+        event_id: Key,
         event_data: Any = None,
         *,
-        run_id: str | None = None,
-        idempotency_key: str | None = None,
+        run_id: Key | None = None,
+        idempotency_key: Key | None = None,
     ) -> Woken | None:
         return await sync_to_async(self.notify)(
             event_id, event_data, run_id=run_id, idempotency_key=idempotency_key
         )
 
-    async def astatus(self, run_id: str) -> RunStatus:
+    async def astatus(self, run_id: Key) -> RunStatus:
         return await sync_to_async(self.status)(run_id)
 
-    async def aresult(self, run_id: str, *, timeout: Duration | None = None) -> Any:
+    async def aresult(self, run_id: Key, *, timeout: Duration | None = None) -> Any:
         from .status.waiting import Wait
 
         wait = Wait(self._broker, run_id, timeout)
@@ -160,12 +168,12 @@ class Client(Scheduling):
             await asyncio.sleep(pause)
         return wait.result
 
-    def waiters(self, event_id: str) -> list[Waiter]:
+    def waiters(self, event_id: Key) -> list[Waiter]:
         """The runs that are waiting for an event."""
         return self._broker.waiters(check_event_id(event_id))
 
     def cancel(
-        self, *run_ids: str, workflow: Target | None = None, children: bool = False, force: bool = False
+        self, *run_ids: Key, workflow: Target | None = None, children: bool = False, force: bool = False
     ) -> int:
         """Cancel these runs, or all live runs of ``workflow``, and return how many were live.
 
@@ -188,11 +196,11 @@ class Client(Scheduling):
 
     def logs(
         self,
-        run_id: str | Iterable[str] | None = None,
+        run_id: Key | Iterable[Key] | None = None,
         *,
         workflow: Target | None = None,
         state: str | None = None,
-        label: str | Iterable[str] | None = None,
+        label: Key | Iterable[Key] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         page_size: int | None = None,
@@ -206,10 +214,10 @@ class Client(Scheduling):
 
     def failed(
         self,
-        run_id: str | Iterable[str] | None = None,
+        run_id: Key | Iterable[Key] | None = None,
         *,
         workflow: Target | None = None,
-        label: str | Iterable[str] | None = None,
+        label: Key | Iterable[Key] | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
         page_size: int | None = None,
@@ -218,26 +226,30 @@ class Client(Scheduling):
         runs = self._broker.failed(_filter(run_id, workflow, label, since, until, page_size))
         return (open_failed(run, fetch=run_id is not None) for run in runs)
 
-    def resume(self, run_id: str, **settings: "Unpack[SettingOptions]") -> str:
+    def resume(self, run_id: Key, **settings: "Unpack[SettingOptions]") -> str:
         """Continue a failed run from the step that failed, and return the new run's id."""
-        return retrying.retry(self._broker, run_id, RunOptions.of(settings, SettingOptions), restart=False)
+        return retrying.retry(
+            self._broker, as_text(run_id), RunOptions.of(settings, SettingOptions), restart=False
+        )
 
-    def restart(self, run_id: str, **settings: "Unpack[SettingOptions]") -> str:
+    def restart(self, run_id: Key, **settings: "Unpack[SettingOptions]") -> str:
         """Start a failed run again with its payload, and return the new run's id."""
-        return retrying.retry(self._broker, run_id, RunOptions.of(settings, SettingOptions), restart=True)
+        return retrying.retry(
+            self._broker, as_text(run_id), RunOptions.of(settings, SettingOptions), restart=True
+        )
 
-    def rerun(self, run_id: str, *, from_step: str) -> str:
+    def rerun(self, run_id: Key, *, from_step: str) -> str:
         """Start a run from an ended one, with its results before that step, and return the new run's id."""
         Feature.RERUN.require()
         return self._broker.rerun(full_run_id(run_id), check_step_name(from_step)).run_id
 
-    def discard(self, run_id: str) -> None:
+    def discard(self, run_id: Key) -> None:
         """Give a failed run up, so that it can no longer be resumed."""
-        retrying.discard(self._broker, run_id)
+        retrying.discard(self._broker, as_text(run_id))
 
-    def flow_keys(self, search: str = "") -> list[FlowKey]:
+    def flow_keys(self, search: Key = "") -> list[FlowKey]:
         """The flow-control keys whose name contains ``search``, with their limits and load."""
-        return self._broker.flow_keys(search)
+        return self._broker.flow_keys(as_text(search))
 
     def queues(self) -> list[Queue]:
         """The queues that have due messages or a worker, or are paused. QStash has none."""
@@ -248,30 +260,29 @@ class Client(Scheduling):
 
     def set_limit(
         self,
-        key: str,
+        key: Key,
         *,
         parallelism: int | None = None,
         rate: int | None = None,
         period: Duration | None = None,
     ) -> None:
         """Override those of the code's limits that are given, until ``reset_limit``."""
-        self._broker.pin(controls.pin(key, parallelism, rate, period))
+        self._broker.pin(controls.pin(as_text(key), parallelism, rate, period))
 
-    def reset_limit(self, key: str) -> None:
+    def reset_limit(self, key: Key) -> None:
         self._broker.pin(PinLimits(check_token(key, "flow-control key")))
 
 
 def _filter(
-    run_id: str | Iterable[str] | None,
+    run_id: Key | Iterable[Key] | None,
     workflow: Target | None,
-    label: str | Iterable[str] | None,
+    label: Key | Iterable[Key] | None,
     since: datetime | None,
     until: datetime | None,
     page_size: int | None,
 ) -> RunFilter:
-    run_ids = [run_id] if isinstance(run_id, str) else run_id
     return RunFilter(
-        run_ids=None if run_ids is None else [full_run_id(each) for each in run_ids],
+        run_ids=None if run_id is None else [full_run_id(each) for each in one_or_many(run_id)],
         url=None if workflow is None else targets.resolve(workflow)[0],
         labels=None if label is None else check_labels(label),
         since_ms=None if since is None else int(to_timestamp(since) * 1000),

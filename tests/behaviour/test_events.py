@@ -66,7 +66,7 @@ def test_an_event_id_may_hold_any_text(site, waiting, event, addressed):
     assert site.finish(woken.run_id).result == ["yes"]
 
 
-@pytest.mark.parametrize("event", ["", "..", "a\nb", "x" * 201, 7])
+@pytest.mark.parametrize("event", ["", "..", "a\nb", "x" * 201, 7.5])
 def test_a_bad_event_id_is_refused_at_the_call(site, event):
     with pytest.raises(ValueError, match="not a valid event id"):
         site.client.notify(event)

@@ -12,7 +12,7 @@ def test_a_run_ids_prefix_is_optional():
     assert full_run_id("order-7") == full_run_id("wfr_order-7") == "wfr_order-7"
 
 
-@pytest.mark.parametrize("run_id", ["", "wfr_", "order:7", "order 7", "order\n", "заказ", 7])
+@pytest.mark.parametrize("run_id", ["", "wfr_", "order:7", "order 7", "order\n", "заказ", 7.0, True, b"7"])
 def test_a_run_id_that_qstash_would_refuse_is_refused(run_id):
     with pytest.raises(ValueError, match="is not a valid run id"):
         full_run_id(run_id)

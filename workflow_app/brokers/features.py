@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from ..conf import EMBEDDED, QSTASH, conf
 from ..exceptions import UnsupportedFeature
 from ..protocol.options import RunOptions
+from ..protocol.schedules import Ticks
 from ..protocol.settings import StepSettings
 
 T = TypeVar("T", StepSettings, RunOptions)
@@ -41,6 +42,11 @@ class Feature(Enum):
     EVENT_KEYS = "idempotency keys on events", "Give each wait an event id of its own.", EMBEDDED
     RERUN = "rerunning from a step", "Resume or restart a failed run, or trigger a new one.", EMBEDDED
     INTERVALS = "schedules with every", "Give a cron expression.", EMBEDDED
+    DAYS_BY_POSITION = (
+        "L and # in cron",
+        "Tick on every day that could match, and check context.scheduled_for.",
+        EMBEDDED,
+    )
     QUEUED_TICKS = "schedules that queue their ticks", "Let them skip or allow an overlap.", EMBEDDED
     TASKS = "django.tasks", "Write the task as a workflow of one step.", EMBEDDED
 
@@ -64,6 +70,15 @@ class Feature(Enum):
         if not self.is_configured:
             title = TITLES[conf.configured_broker]
             raise UnsupportedFeature(f"{title} does not support {self.wording}. {self.way_round}")
+
+
+def require_ticks(ticks: Ticks) -> None:
+    if ticks.cron is None:
+        Feature.INTERVALS.require()
+        return
+    _, _, day, _, weekday = ticks.cron.upper().split()
+    if {"L", "#"} & set(day + weekday):
+        Feature.DAYS_BY_POSITION.require()
 
 
 def usable(value: T) -> T:

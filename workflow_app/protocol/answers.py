@@ -71,6 +71,8 @@ def failed(error: BaseException, step: str | None = None, *, final: bool = False
     with suppress(Exception):  # a user's subclass may lack the attributes
         over_quota = isinstance(error, BrokerError) and error.status == QUOTA_EXCEEDED
         final = final or over_quota or isinstance(error, NonRetryableError)
+        # Each replay would declare its steps with the same arguments. A step's own code may do better.
+        final = final or (step is None and errors.is_bad_argument(error))
         if isinstance(error, RetryAfterError) and not final:
             status, retry_after = 429, math.ceil(to_seconds(error.retry_after))
     message, stack = _shorten(errors.message_of(error)), _shorten(errors.stack_of(error))

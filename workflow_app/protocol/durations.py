@@ -3,6 +3,8 @@
 import re
 from datetime import datetime, timedelta
 
+from .errors import BadArgument
+
 Duration = float | timedelta | str
 Moment = datetime | float
 
@@ -24,21 +26,21 @@ def to_seconds(duration: Duration) -> float:
         parts = [(text, "s")] if match[1] else _PART.findall(text)
         seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
     else:
-        raise ValueError(
+        raise BadArgument(
             f"{duration!r:.80} is not a duration. Give seconds, a timedelta, or text like '90s' or '1d12h'."
         )
     if not 0 <= seconds <= MAX_SECONDS:
-        raise ValueError(f"A duration must be between 0 and 100 years, not {duration!r:.80}.")
+        raise BadArgument(f"A duration must be between 0 and 100 years, not {duration!r:.80}.")
     return float(seconds)
 
 
 def to_timestamp(moment: Moment) -> float:
     if isinstance(moment, datetime):
         if moment.utcoffset() is None:
-            raise ValueError(f"{moment} has no time zone. Give an aware datetime, or Unix seconds.")
+            raise BadArgument(f"{moment} has no time zone. Give an aware datetime, or Unix seconds.")
         moment = moment.timestamp()
     if isinstance(moment, bool) or not isinstance(moment, int | float) or not 0 <= moment <= LAST_MOMENT:
-        raise ValueError(f"{moment!r:.80} is not a moment. Give an aware datetime, or Unix seconds.")
+        raise BadArgument(f"{moment!r:.80} is not a moment. Give an aware datetime, or Unix seconds.")
     return float(moment)
 
 

@@ -1,8 +1,32 @@
-"""Reads users' exceptions, any of whose methods may be missing, wrong or raise in turn."""
+"""Reads users' exceptions, any of whose methods may be missing, wrong or raise in turn.
+
+The errors for bad arguments are here too, since ``exceptions`` itself checks an argument.
+"""
 
 import gc
+import re
 import traceback
 from types import TracebackType
+
+# How Python begins its complaint about a missing or unknown argument of a step or of its settings
+_WRONG_CALL = re.compile(
+    r"(?:(?:WorkflowContext|Saga)\.\w+|(?:Step|Run|Sleep|SleepUntil|Call|Invoke|Notify|WaitForEvent"
+    r"|WaitForWebhook|StepSettings|FlowControl)\.__init__)\(\) "
+)
+
+
+class BadArgument(ValueError):
+    """An argument or a setting is not valid."""
+
+
+class UnknownOption(BadArgument, TypeError):
+    """The callee has no option of that name."""
+
+
+def is_bad_argument(error: BaseException) -> bool:
+    if type(error) is TypeError:
+        return bool(_WRONG_CALL.match(message_of(error)))
+    return issubclass(type(error), BadArgument)
 
 
 def message_of(error: BaseException) -> str:

@@ -8,6 +8,8 @@ from functools import lru_cache, partial
 
 from simpleeval import SimpleEval
 
+from .errors import BadArgument
+
 MAX_LENGTH = 256
 
 
@@ -42,13 +44,13 @@ _ALPHABET = re.compile(r"(?:[0-9]+(?:\.[0-9]+)?(?![\w.])|[a-z]+(?![\w.])|,(?! *\
 def parse(expression: str) -> ast.expr:
     """Refuse whatever QStash's grammar lacks, although Python would take it."""
     if len(expression) > MAX_LENGTH:
-        raise ValueError(f"A retry delay may have {MAX_LENGTH} characters, not {len(expression):,}.")
+        raise BadArgument(f"A retry delay may have {MAX_LENGTH} characters, not {len(expression):,}.")
     try:
         if _ALPHABET.fullmatch(expression) and _is_allowed(tree := ast.parse(expression, mode="eval").body):
             return tree
     except (SyntaxError, MemoryError):  # Python's parser reports deep brackets as MemoryError
         pass
-    raise ValueError(
+    raise BadArgument(
         f"{expression!r} is not a valid retry delay. Give milliseconds, such as '1000 * pow(2, retried)', "
         f"using numbers, + - * /, brackets, 'retried' and {', '.join(_FUNCTIONS)}."
     )

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from .errors import BadArgument
+
 # Names are in lower case everywhere inside the app.
 Headers = dict[str, str]
 
@@ -108,14 +110,14 @@ def lowered(headers: Mapping[str, str]) -> Headers:
 def check_headers(headers: Mapping[str, str] | None) -> Headers:
     """Headers that a user gave, if HTTP can carry them unchanged."""
     if not isinstance(headers, Mapping | None):
-        raise ValueError(f"Headers must be a dict of names and values, not {type(headers).__name__}.")
+        raise BadArgument(f"Headers must be a dict of names and values, not {type(headers).__name__}.")
     for name, value in (headers or {}).items():
         if not isinstance(name, str) or not _NAME.fullmatch(name):
-            raise ValueError(f"{name!r:.80} is not a valid header name.")
+            raise BadArgument(f"{name!r:.80} is not a valid header name.")
         if not isinstance(value, str):
-            raise ValueError(f"The header {name!r} must be text, not {type(value).__name__}: use str().")
+            raise BadArgument(f"The header {name!r} must be text, not {type(value).__name__}: use str().")
         if not _VALUE.fullmatch(value):
-            raise ValueError(
+            raise BadArgument(
                 f"The header {name!r} must be one line of Latin-1 text, up to 16,000 characters. "
                 "Percent-encode other text, or put it in the payload."
             )

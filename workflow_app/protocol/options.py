@@ -7,12 +7,13 @@ from typing import Any, TypedDict
 from ..exceptions import InvalidValue
 from . import headers as h
 from .durations import Duration, Moment, to_seconds, to_timestamp
+from .errors import BadArgument, UnknownOption
 from .messages import AT_ONCE, Timing
-from .names import check_labels, check_text_key, check_token
+from .names import Key, check_labels, check_text_key, check_token
 from .settings import NO_SETTINGS, Limits, StepSettings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Debounce:
     """Triggers with one key make one run, once there has been none for ``period``, or after ``max_wait``."""
 
@@ -20,11 +21,11 @@ class Debounce:
     period: Duration
     max_wait: Duration | None = None
 
-    def __post_init__(self) -> None:
-        check_token(self.key, "debounce key")
+    def __init__(self, key: Key, period: Duration, max_wait: Duration | None = None) -> None:
+        object.__setattr__(self, "key", check_token(key, "debounce key"))
         # In seconds, so that two spellings are equal
-        object.__setattr__(self, "period", _length(self.period or 0, "A debounce's period"))
-        object.__setattr__(self, "max_wait", _length(self.max_wait, "max_wait"))
+        object.__setattr__(self, "period", _length(period or 0, "A debounce's period"))
+        object.__setattr__(self, "max_wait", _length(max_wait, "max_wait"))
 
 
 class SettingOptions(TypedDict, total=False):
@@ -45,8 +46,8 @@ class ViewOptions(SettingOptions, total=False):
 
 class ChildOptions(ViewOptions, total=False):
     headers: Mapping[str, str] | None
-    label: str | Iterable[str] | None
-    fairness_key: str | None
+    label: Key | Iterable[Key] | None
+    fairness_key: Key | None
 
 
 class ScheduleOptions(ChildOptions, total=False):
@@ -60,7 +61,7 @@ class StartOptions(ScheduleOptions, total=False):
 
 
 class TriggerOptions(StartOptions, total=False):
-    run_id: str | None
+    run_id: Key | None
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,16 @@ class RunOptions:
         names = accepted.__annotations__
         given = {name: value for name, value in options.items() if value is not None}
         if unknown := sorted(given.keys() - names):
-            raise TypeError(f"{unknown[0]}= is not an option here. Choose from {', '.join(names)}.")
+            raise UnknownOption(f"{unknown[0]}= is not an option here. Choose from {', '.join(names)}.")
         timing = Timing(
             to_seconds(given["delay"]) if "delay" in given else None,
             to_timestamp(given["not_before"]) if "not_before" in given else None,
         )
         debounce, fairness_key = given.get("debounce"), given.get("fairness_key")
         if not isinstance(debounce, Debounce | None):
-            raise ValueError(f"debounce= takes a Debounce(key, period), not {debounce!r:.80}.")
+            raise BadArgument(f"debounce= takes a Debounce(key, period), not {debounce!r:.80}.")
         if debounce and timing:
-            raise ValueError("A debounced run starts when its key is quiet. Leave out delay or not_before.")
+            raise BadArgument("A debounced run starts when its key is quiet. Leave out delay or not_before.")
         return cls(
             settings=StepSettings(**{name: given.get(name) for name in SettingOptions.__annotations__}),
             headers=check_run_headers(given.get("headers")),
@@ -118,7 +119,7 @@ class RunOptions:
 def _length(duration: Duration | None, what: str) -> float | None:
     seconds = None if duration is None else to_seconds(duration)
     if seconds == 0:
-        raise ValueError(f"{what} must be longer than 0.")
+        raise BadArgument(f"{what} must be longer than 0.")
     return seconds
 
 

@@ -1,5 +1,6 @@
 """A schedule as users write it, and the moments at which it ticks."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from cronsim import CronSim, CronSimError
 
 from . import headers as h
 from .durations import Duration, plain_number, to_seconds
+from .names import Key
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -29,6 +31,27 @@ SCHEDULE_NAME = "workflow-app-schedule"
 MIN_INTERVAL = 0.1
 MAX_CRON_LENGTH = 1000
 
+_SHORTHANDS = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_WEEKDAYS = ("SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT")
+# For each field of a cron expression: its values, and the names of the first ones
+_FIELDS = (
+    (range(60), ()),
+    (range(24), ()),
+    (range(1, 32), ()),
+    (range(1, 13), _MONTHS),
+    (range(7), _WEEKDAYS),
+)
+_RANGE = re.compile(r"(\w+)-(\w+)(?:/0*([1-9][0-9]*))?", re.ASCII)
+
 
 @dataclass(frozen=True, init=False)
 class Schedule:
@@ -41,7 +64,7 @@ class Schedule:
     every: Duration | None
     timezone: str | ZoneInfo | None
     payload: Any = field(hash=False)
-    name: str | None
+    name: Key | None
     overlap: Overlap
     catch_up: Duration
     options: Mapping[str, Any] = field(hash=False)
@@ -53,7 +76,7 @@ class Schedule:
         every: Duration | None = None,
         timezone: str | ZoneInfo | None = None,
         payload: Any = None,
-        name: str | None = None,
+        name: Key | None = None,
         overlap: Overlap = "skip",
         catch_up: Duration = "1h",
         **options: "Unpack[ScheduleOptions]",
@@ -118,6 +141,15 @@ class Ticks(NamedTuple):
             return _multiple(self.every, moment, 0)
         return _cron_latest(self, int(moment))
 
+    @property
+    def portable_cron(self) -> str:
+        """With Sunday as 0, since not every cron knows it as 7."""
+        *others, weekday = (self.cron or "").split()
+        days = CronSim(self.cron or "", self.local(0)).weekdays
+        if 7 in days and not weekday.startswith("*"):
+            weekday = ",".join(str(day) for day in range(7) if day == 0 or day in days)
+        return " ".join([*others, weekday])
+
     def in_words(self) -> str:
         return CronSim(self.cron, self.local(0)).explain() if self.cron else ""
 
@@ -152,21 +184,40 @@ def _cron_latest(ticks: Ticks, moment: int) -> float:
 
 
 def _check_cron(cron: object) -> str:
+    """The expression in five fields, none of which has a range that wraps round."""
     problem = "it must have five fields"
     if isinstance(cron, str) and len(cron) > MAX_CRON_LENGTH:
         problem = f"it may have {MAX_CRON_LENGTH:,} characters"
-    elif isinstance(cron, str) and len(fields := cron.split()) == 5:
+    elif isinstance(cron, str) and len(fields := _SHORTHANDS.get(cron.strip().lower(), cron).split()) == 5:
         try:
-            next(CronSim(cron, datetime(2000, 1, 1)))
-            return " ".join(fields)
+            plain = " ".join(_unwrapped(field, *kind) for field, kind in zip(fields, _FIELDS, strict=True))
+            next(CronSim(plain, datetime(2000, 1, 1)))
+            return plain
         except CronSimError as error:
             problem = str(error).lower()
         except (StopIteration, ValueError):
             problem = "it matches no day"
     raise ValueError(
         f"{cron!r:.80} is not a cron expression: {problem}. "
-        "Give the minute, hour, day, month and weekday, as in '30 2 * * *'."
+        "Give the minute, hour, day, month and weekday, as in '30 2 * * *', or a word such as '@daily'."
     )
+
+
+def _unwrapped(field: str, values: range, names: tuple[str, ...]) -> str:
+    """A range that ends before it begins, such as ``22-2``, becomes a list. cronsim judges all else."""
+    places = {str(value): place for place, value in enumerate(values)}
+    places |= {name: place for place, name in enumerate(names)}
+    if names is _WEEKDAYS:
+        places["7"] = 7
+    terms, wrapped = [], set[int]()
+    for term in field.split(","):
+        match = _RANGE.fullmatch(term.upper())
+        ends = [places.get(end.lstrip("0") or "0", -1) for end in match.group(1, 2)] if match else []
+        if match and ends[0] > ends[1] >= 0:
+            wrapped.update([*values[ends[0] :], *values[: ends[1] + 1]][:: int(match[3] or 1)])
+        else:
+            terms.append(term)
+    return ",".join([*terms, *map(str, sorted(wrapped))])
 
 
 def _check_zone(zone: object) -> str:

@@ -11,7 +11,8 @@ from typing import Any
 from . import expressions
 from . import headers as h
 from .durations import Duration, format_duration, to_seconds
-from .names import check_token
+from .errors import BadArgument
+from .names import Key, check_token
 
 MAX_PERIOD = 7 * 86400
 MAX_COUNT = 2**31 - 1
@@ -24,14 +25,14 @@ _OTHER_SETTINGS = "upstash-other-settings"
 
 def check_count(value: object, what: str) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value <= MAX_COUNT:
-        raise ValueError(f"{what} must be a whole number from 0 to {MAX_COUNT:,}, not {value!r:.80}.")
+        raise BadArgument(f"{what} must be a whole number from 0 to {MAX_COUNT:,}, not {value!r:.80}.")
     return value
 
 
 def check_period(period: Duration) -> int:
     seconds = to_seconds(period)
     if not 1 <= seconds <= MAX_PERIOD or not math.isclose(seconds, round(seconds)):
-        raise ValueError(f"period must be whole seconds, from 1 second to 7 days, not {period!r}.")
+        raise BadArgument(f"period must be whole seconds, from 1 second to 7 days, not {period!r}.")
     return round(seconds)
 
 
@@ -44,13 +45,13 @@ class FlowControl:
     rate: int
     period: int
 
-    def __init__(self, key: str, parallelism: int = 0, rate: int = 0, period: Duration = 1) -> None:
+    def __init__(self, key: Key, parallelism: int = 0, rate: int = 0, period: Duration = 1) -> None:
         object.__setattr__(self, "key", check_token(key, "flow-control key"))
         object.__setattr__(self, "parallelism", check_count(parallelism, "parallelism"))
         object.__setattr__(self, "rate", check_count(rate, "rate"))
         object.__setattr__(self, "period", check_period(period))
         if not (parallelism or rate):
-            raise ValueError(f"FlowControl({key!r}) limits nothing. Give it a parallelism, a rate or both.")
+            raise BadArgument(f"FlowControl({key!r}) limits nothing. Give it a parallelism, a rate or both.")
 
     def __str__(self) -> str:
         return f"{self.key} ({self.value})"
@@ -71,7 +72,7 @@ def parse_flow_control(key: str, value: str) -> FlowControl:
     parallelism, rate = (h.read_count(parts.pop(name, "0")) for name in ("parallelism", "rate"))
     period = parts.pop("period", "1")
     if parts or parallelism is None or rate is None:
-        raise ValueError(f"{value!r:.80} is not a flow-control value like 'rate=10, period=1m'.")
+        raise BadArgument(f"{value!r:.80} is not a flow-control value like 'rate=10, period=1m'.")
     return FlowControl(key.strip(), parallelism, rate, period)
 
 
@@ -83,12 +84,12 @@ def _check_limits(given: object) -> Limits | None:
     """One limit stands alone, and several are a tuple."""
     limits: tuple[Any, ...] = tuple(given) if isinstance(given, list | tuple) else (given,)
     if not all(isinstance(each, FlowControl) for each in limits):
-        raise ValueError(f"flow_control must be a FlowControl, or a list of them, not {given!r:.80}.")
+        raise BadArgument(f"flow_control must be a FlowControl, or a list of them, not {given!r:.80}.")
     if len(limits) > MAX_LIMITS:
-        raise ValueError(f"flow_control takes at most {MAX_LIMITS} limits, not {len(limits)}.")
+        raise BadArgument(f"flow_control takes at most {MAX_LIMITS} limits, not {len(limits)}.")
     keys = [each.key for each in limits]
     if twice := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(
+        raise BadArgument(
             f"flow_control has the key {twice[0]!r} twice. Give it one FlowControl with both limits."
         )
     return limits[0] if len(limits) == 1 else limits or None
@@ -96,7 +97,7 @@ def _check_limits(given: object) -> Limits | None:
 
 def _check_priority(priority: object) -> None:
     if isinstance(priority, bool) or not isinstance(priority, int) or abs(priority) > MAX_PRIORITY:
-        raise ValueError(
+        raise BadArgument(
             f"priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {priority!r:.80}."
         )
 
@@ -117,18 +118,18 @@ class StepSettings:
         if not isinstance(self.flow_control, FlowControl | None):
             object.__setattr__(self, "flow_control", _check_limits(self.flow_control))
         if self.queue is not None:
-            check_token(self.queue, "queue name")
+            object.__setattr__(self, "queue", check_token(self.queue, "queue name"))
         if self.priority is not None:
             _check_priority(self.priority)
         if self.timeout is not None:
             if not (seconds := to_seconds(self.timeout)):
-                raise ValueError("timeout must be longer than 0. For no timeout, leave it out.")
+                raise BadArgument("timeout must be longer than 0. For no timeout, leave it out.")
             object.__setattr__(self, "timeout", seconds)
         if self.retries is not None:
             check_count(self.retries, "retries")
         if self.retry_delay is not None:
             if not isinstance(self.retry_delay, str):
-                raise ValueError(
+                raise BadArgument(
                     f"retry_delay must be milliseconds as text, like '1000', not {self.retry_delay!r:.80}."
                 )
             object.__setattr__(self, "retry_delay", self.retry_delay.strip() or None)
@@ -196,7 +197,7 @@ def read_settings(headers: h.Headers) -> StepSettings:
     """The settings that a message asks for. Raises ``ValueError`` for any that is malformed."""
     key, value, retries = map(headers.get, (h.FLOW_CONTROL_KEY, h.FLOW_CONTROL_VALUE, h.RETRIES))
     if retries is not None and h.read_count(retries) is None:
-        raise ValueError(f"retries must be a whole number, not {retries!r:.80}.")
+        raise BadArgument(f"retries must be a whole number, not {retries!r:.80}.")
     flow_control = parse_flow_control(key or "", value or "") if key or value else None
     return StepSettings(flow_control, h.read_count(retries), headers.get(h.RETRY_DELAY))
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from django.conf import settings
 
-from ..brokers.features import Feature, usable
+from ..brokers.features import Feature, require_ticks, usable
 from ..codecs import chain, texts
 from ..conf import conf
 from ..exceptions import UnsupportedFeature
@@ -18,7 +18,7 @@ from ..host.targets import Endpoint, Target
 from ..protocol.commands import StartRun
 from ..protocol.durations import to_seconds
 from ..protocol.messages import RunAddress, Timing
-from ..protocol.names import RUN_PREFIX
+from ..protocol.names import RUN_PREFIX, as_text
 from ..protocol.options import RunOptions, ScheduleOptions, TriggerOptions
 from ..protocol.schedules import SCHEDULED_FOR, Overlap, Schedule, Ticks
 from ..protocol.settings import load_settings, store_settings
@@ -51,8 +51,6 @@ class Definition:
         except (ValueError, UnsupportedFeature) as error:
             error.args = (f"Schedule {name!r}: {error}",)
             raise
-        except TypeError as error:  # an option that does not exist
-            raise ValueError(f"Schedule {name!r}: {error}") from None
 
     @classmethod
     def load(cls, name: str, stored: dict[str, Any]) -> "Definition":
@@ -150,7 +148,7 @@ def _named(endpoint: Endpoint, schedules: list[Any] | tuple[Any, ...]) -> Iterat
         if (name := getattr(schedule, "name", None)) is None:
             unnamed += 1
             name = workflow if unnamed == 1 else f"{workflow}-{unnamed}"
-        yield name, schedule
+        yield as_text(name), schedule
 
 
 def _define(name: str, target: Target, schedule: Schedule) -> Definition:
@@ -162,8 +160,7 @@ def _define(name: str, target: Target, schedule: Schedule) -> Definition:
     for option in schedule.options:
         if option in _OF_ONE_RUN:
             raise ValueError(f"{option}= is about a single run. Leave it out.")
-    if ticks.every:
-        Feature.INTERVALS.require()
+    require_ticks(ticks)
     if schedule.overlap == "queue":
         Feature.QUEUED_TICKS.require()
     url = targets.resolve(target)[0]

@@ -17,7 +17,7 @@ from ..host.delivering import is_delivering
 from ..host.uncommitted import is_uncommitted
 from ..models import EngineRun
 from ..protocol.durations import Duration, to_seconds
-from ..protocol.names import full_run_id
+from ..protocol.names import Key, full_run_id
 from ..reporting.reports import RunState
 from .reading import read_result, status
 
@@ -34,7 +34,7 @@ class Wait:
     # The test kit's: it makes the deliveries until that run has ended, or so many seconds have passed.
     drive: Callable[[str, float], None] | None = None
 
-    def __init__(self, broker: Broker, run_id: str, timeout: Duration | None) -> None:
+    def __init__(self, broker: Broker, run_id: Key, timeout: Duration | None) -> None:
         self.run_id = full_run_id(run_id)
         self.timeout = math.inf if timeout is None else to_seconds(timeout)
         self.result: Any = None

@@ -4,9 +4,10 @@ import hashlib
 from typing import Any
 
 from ...conf import conf
-from ...exceptions import BrokerError
+from ...exceptions import BrokerError, UnsupportedFeature
 from ...protocol import headers as h
 from ...protocol.schedules import SCHEDULE_NAME, Ticks
+from ..features import require_ticks
 from .transport import Transport
 
 _CRON, _ID = "upstash-cron", "upstash-schedule-id"
@@ -35,9 +36,13 @@ class HostedSchedules:
         }
 
     def save(self, name: str, url: str, ticks: Ticks, payload: str, *, is_declared: bool) -> None:
+        try:
+            require_ticks(ticks)  # it may have been made under the engine
+        except UnsupportedFeature as error:
+            raise UnsupportedFeature(f"Schedule {name!r}: {error}") from None
         headers = {
             _ID: self._prefixes[is_declared] + name,
-            _CRON: f"CRON_TZ={ticks.timezone} {ticks.cron}",
+            _CRON: f"CRON_TZ={ticks.timezone} {ticks.portable_cron}",
             h.CONTENT_TYPE: h.JSON,
             h.METHOD: "POST",
             **h.forwarding({SCHEDULE_NAME: name}),
