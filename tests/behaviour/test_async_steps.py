@@ -4,6 +4,7 @@ import threading
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
 from django.contrib.auth.models import Group
+from django.db import connections
 
 from workflow_app import steps
 
@@ -60,12 +61,18 @@ def test_an_exit_in_a_child_task_reaches_only_who_awaits_it(site, error):
     assert site.run(one_step(site, work)).result == error.__name__
 
 
-def test_a_helper_task_makes_blocking_calls_after_its_step(site):
+def test_a_helper_task_makes_blocking_calls_after_its_step_and_keeps_no_connection(site):
     helpers, go_on = [], asyncio.Event()
+
+    def connect():
+        connections["default"].ensure_connection()
+        return connections["default"]
 
     async def helper():
         await go_on.wait()
-        return await sync_to_async(lambda: "saved")()
+        wrapper = await sync_to_async(connect)()
+        # A database in memory is never closed.
+        return wrapper.connection is None or wrapper.is_in_memory_db()
 
     async def launch():
         helpers.append(asyncio.create_task(helper()))
@@ -79,7 +86,7 @@ def test_a_helper_task_makes_blocking_calls_after_its_step(site):
         context.run("launch", launch)
         return context.run("collect", collect, retries=0)
 
-    assert site.run(flow).result == "saved"
+    assert site.run(flow).result is True
 
 
 def test_a_helper_task_of_nested_async_code_uses_the_steps_thread(site):

@@ -38,7 +38,7 @@ def as_text(key: object) -> Any:
     return str(key) if isinstance(key, UUID) else key
 
 
-def one_or_many(keys: Key | Iterable[Key]) -> Iterable[Any]:
+def one_or_many(keys: object) -> Iterable[Any]:
     return keys if isinstance(keys, Iterable) and not isinstance(keys, str | bytes) else [keys]
 
 
