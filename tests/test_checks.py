@@ -6,6 +6,7 @@ from django.core.management import call_command
 from django.db import connections
 
 from workflow_app import WorkflowView
+from workflow_app.models import WorkflowRun
 
 EMBEDDED = {"BROKER": "embedded"}
 QSTASH = {
@@ -81,13 +82,36 @@ def test_only_the_engine_minds_mysql(database, settings, given, numbers):
     assert list(problems()) == numbers
 
 
-def test_a_router_must_let_the_tables_in(settings):
+@pytest.mark.django_db
+def test_a_router_must_let_the_tables_in_unless_they_are_within_reach(settings):
     class Router:
         def allow_migrate(self, db, app_label, **hints):
             return app_label != "workflow_app"
 
     settings.WORKFLOW, settings.DATABASE_ROUTERS = EMBEDDED, [Router()]
-    assert list(problems()) == ["E008"]
+    assert "E008" not in problems()
+
+    with connections["default"].cursor() as cursor:
+        cursor.execute(f"ALTER TABLE {WorkflowRun._meta.db_table} RENAME TO elsewhere")
+    assert "SHARED_APPS" in problems()["E008"]
+
+
+@pytest.mark.parametrize(
+    ("given", "apps", "numbers"),
+    [
+        (EMBEDDED, ["shop"], []),
+        (EMBEDDED, ["workflow_app"], ["E012"]),
+        (EMBEDDED, ["workflow_app.apps.WorkflowAppConfig"], ["E012"]),
+        (QSTASH, ["workflow_app"], []),
+    ],
+)
+def test_the_engine_cannot_be_an_app_of_each_tenant(settings, given, apps, numbers):
+    settings.WORKFLOW, settings.TENANT_APPS = given, apps
+    assert list(problems()) == numbers
+
+    settings.TENANT_APPS, settings.HAS_MULTI_TYPE_TENANTS = [], True
+    settings.TENANT_TYPES = {"public": {"APPS": ["workflow_app"]}, "shop": {"APPS": apps}}
+    assert list(problems()) == numbers
 
 
 async def coroutine(self, context): ...

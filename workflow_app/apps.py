@@ -9,12 +9,10 @@ class WorkflowAppConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from .checks import CHECKS, DEPLOY_CHECKS
+        from .checks import check_app, check_deployment
         from .records.writer import write
         from .reporting import listeners
 
         listeners.reported.connect(write)
-        for check in CHECKS:
-            checks.register(check, "workflow_app")
-        for check in DEPLOY_CHECKS:
-            checks.register(check, "workflow_app", deploy=True)
+        checks.register(check_app, "workflow_app")
+        checks.register(check_deployment, "workflow_app", deploy=True)

@@ -2,37 +2,56 @@
 
 import inspect
 import ipaddress
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from difflib import get_close_matches
-from functools import wraps
 from typing import Any
 from urllib.parse import urlsplit
 
+from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, router
+from django.db import DatabaseError, connections, router, transaction
 
 from .brokers.features import Feature
 from .brokers.qstash.checks import check_regions
 from .codecs.checks import check_values
 from .conf import KEYS, Conf, conf, given_settings
-from .contrib.checks import middleware_problems
+from .contrib.checks import LIBRARIES, missing_library
 from .engine.worker.loop import DEFAULT_CONCURRENCY
 from .exceptions import UnsupportedFeature
 from .host import targets
 from .host.database import connection
+from .middleware import key_of, load
 from .scheduling.definitions import declarations
 from .views import WorkflowView
 
-Check = Callable[..., list[CheckMessage]]
-
 MIN_TOKEN_LENGTH = 32
-# That of psycopg_pool
+# psycopg_pool's default
 DEFAULT_POOL_SIZE = 4
 
 
-def check_settings(**_: Any) -> list[CheckMessage]:
+def check_app(**_: Any) -> list[CheckMessage]:
+    # The other checks read the settings, so they wait until those are valid.
+    return check_settings() or [
+        *check_qstash(),
+        *check_regions(),
+        *check_database(),
+        *check_workflows(),
+        *check_values(),
+        *check_schedules(),
+        *check_middleware(),
+    ]
+
+
+def check_deployment(**_: Any) -> list[CheckMessage]:
+    if check_settings():
+        return []
+    of_workers = [*check_sqlite(), *small_pools(DEFAULT_CONCURRENCY)] if Feature.WORKERS.is_active else []
+    return [*of_workers, *check_production()]
+
+
+def check_settings() -> list[CheckMessage]:
     try:
         given = given_settings()
     except ImproperlyConfigured as error:
@@ -51,16 +70,6 @@ def check_settings(**_: Any) -> list[CheckMessage]:
     return problems
 
 
-def _given_valid_settings(check: Callable[[], Iterator[CheckMessage]]) -> Check:
-    @wraps(check)
-    def guarded(**_: Any) -> list[CheckMessage]:
-        return [] if check_settings() else list(check())
-
-    del guarded.__wrapped__  # Django looks for **kwargs in the signature
-    return guarded
-
-
-@_given_valid_settings
 def check_qstash() -> Iterator[CheckMessage]:
     if Feature.LOCAL_RUNS.is_active:
         return
@@ -75,24 +84,46 @@ def check_qstash() -> Iterator[CheckMessage]:
             yield Error(f"QStash needs {what}.", hint, id=f"workflow_app.{number}")
 
 
-@_given_valid_settings
 def check_database() -> Iterator[CheckMessage]:
     database = connection()
-    if (Feature.LOCAL_RUNS.is_active or conf.API_TOKEN) and database.vendor not in ("sqlite", "postgresql"):
+    has_engine = Feature.LOCAL_RUNS.is_active or conf.API_TOKEN
+    if has_engine and database.vendor not in ("sqlite", "postgresql"):
         yield Error(
             f"The embedded engine needs SQLite or PostgreSQL, but {database.alias!r} is {database.vendor}.",
             "Use QStash, or name another database in WORKFLOW['DATABASE'].",
             id="workflow_app.E007",
         )
-    if not router.allow_migrate(database.alias, "workflow_app"):
+    # A router for tenants refuses in each tenant's schema, where the shared tables are still within reach.
+    if not (router.allow_migrate(database.alias, "workflow_app") or _can_read_tables(database.alias)):
         yield Error(
             f"A database router keeps the app's tables out of {database.alias!r}.",
-            "Let allow_migrate() accept workflow_app there, or change WORKFLOW['DATABASE'].",
+            "Let allow_migrate() accept workflow_app there, or change WORKFLOW['DATABASE']. "
+            "With django-tenants, list the app in SHARED_APPS, and migrate the public schema first.",
             id="workflow_app.E008",
+        )
+    tenant_apps = list(getattr(settings, "TENANT_APPS", ()))
+    if getattr(settings, "HAS_MULTI_TYPE_TENANTS", False):
+        public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+        kinds = getattr(settings, "TENANT_TYPES", {})
+        tenant_apps = [app for name, kind in kinds.items() if name != public for app in kind["APPS"]]
+    if has_engine and any(app.partition(".")[0] == "workflow_app" for app in tenant_apps):
+        yield Error(
+            "Each tenant would keep its runs in its own schema, where no worker looks.",
+            "List workflow_app among the shared apps only, and drop its tables from the tenants' schemas.",
+            id="workflow_app.E012",
         )
 
 
-@_given_valid_settings
+def _can_read_tables(alias: str) -> bool:
+    try:
+        with transaction.atomic(alias):
+            for model in apps.get_app_config("workflow_app").get_models():
+                list(model._base_manager.using(alias).order_by().values_list()[:1])
+    except DatabaseError:
+        return False
+    return True
+
+
 def check_workflows() -> Iterator[CheckMessage]:
     for endpoint in targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []:
         method, name = endpoint.view_class.workflow, endpoint.dotted_path
@@ -107,7 +138,6 @@ def check_workflows() -> Iterator[CheckMessage]:
             yield Error(f"Its run defaults are not valid: {error}", None, name, "workflow_app.E011")
 
 
-@_given_valid_settings
 def check_schedules() -> Iterator[CheckMessage]:
     # Under QStash without BASE_URL no workflow has an address, which check_qstash reports.
     for endpoint, found in declarations() if Feature.LOCAL_RUNS.is_active or conf.BASE_URL else []:
@@ -115,10 +145,31 @@ def check_schedules() -> Iterator[CheckMessage]:
             yield Error(str(found), None, endpoint.dotted_path, "workflow_app.E030")
 
 
-@_given_valid_settings
+def check_middleware() -> Iterator[CheckMessage]:
+    keys: dict[str, str] = {}
+    for path in conf.MIDDLEWARE:
+        extra = path.rpartition(".")[0].removeprefix("workflow_app.contrib.")
+        if extra in LIBRARIES and (missing := missing_library(extra, path)):
+            yield missing
+            continue
+        try:
+            key = key_of(load(path))
+        except Exception as error:
+            hint = "Give the dotted path of a subclass of workflow_app.Middleware that takes no arguments."
+            yield Error(f"The middleware {path!r} cannot be loaded: {error}", hint, id="workflow_app.E051")
+            continue
+        if key in keys:
+            yield Error(
+                f"The middleware {keys[key]!r} and {path!r} would both carry their values as {key!r}.",
+                "Remove one, or rename its class.",
+                id="workflow_app.E052",
+            )
+        keys[key] = path
+
+
 def check_sqlite() -> Iterator[CheckMessage]:
     database = connection()
-    if database.vendor != "sqlite" or not Feature.WORKERS.is_active:
+    if database.vendor != "sqlite":
         return
     options = database.settings_dict["OPTIONS"]
     if str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
@@ -151,13 +202,6 @@ def small_pools(concurrency: int) -> Iterator[CheckMessage]:
                 )
 
 
-@_given_valid_settings
-def check_pools() -> Iterator[CheckMessage]:
-    if Feature.WORKERS.is_active:
-        yield from small_pools(DEFAULT_CONCURRENCY)
-
-
-@_given_valid_settings
 def check_production() -> Iterator[CheckMessage]:
     if not conf.BROKER:
         yield Warning(
@@ -190,16 +234,3 @@ def _is_private(url: str) -> bool:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
         return "." not in host or host.endswith((".localhost", ".local", ".internal"))
-
-
-CHECKS: list[Check] = [
-    check_settings,
-    check_qstash,
-    check_regions,
-    check_database,
-    check_workflows,
-    _given_valid_settings(check_values),
-    check_schedules,
-    _given_valid_settings(middleware_problems),
-]
-DEPLOY_CHECKS: list[Check] = [check_sqlite, check_pools, check_production]

@@ -37,7 +37,7 @@ def test_new_runs_start_in_the_named_region(regions):
     Client().trigger("checkout")
 
     assert [region.calls for region in regions] == [["POST batch"], []]
-    assert (conf.broker, check_settings(), check_qstash(), check_regions()) == ("qstash", [], [], [])
+    assert (conf.broker, check_settings(), [*check_qstash()], check_regions()) == ("qstash", [], [], [])
 
 
 @pytest.mark.parametrize(
