@@ -1,8 +1,9 @@
 """Code that goes around every delivery and step, and what it carries from a trigger to them."""
 
 import json
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
-from .codecs.texts import unseal
+from .codecs.texts import seal, unseal
 from .conf import conf
 from .exceptions import InvalidValue
 from .protocol import headers as h
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
     from .execution.context import WorkflowContext
     from .reporting.reports import DeliveryReport
 
-# It travels in a header, of which servers commonly allow 8 KB.
+# Carried values travel in a header, and servers commonly limit a header to 8 KB.
 MAX_CARRIED_SIZE = 4096
+SENTRY = "workflow_app.contrib.sentry.Sentry"
 
 
 class Middleware:
@@ -43,12 +45,21 @@ class Middleware:
         return nullcontext()
 
     def _attempt_failed(self, report: "DeliveryReport") -> None:
-        """Called as the failure is logged, which may be in another process if the attempt's has died."""
+        """Called when a failure is logged. If the attempt's process has died, another process calls it."""
+
+    def _carry_on(self, carried: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What the next generation carries, after ``continue_as_new``."""
+        return carried
+
+    def _around_worker(self) -> AbstractContextManager[object]:
+        """Around a worker's own work, such as polling. Deliveries may happen inside it."""
+        return nullcontext()
 
 
 def installed() -> tuple[Middleware, ...]:
-    paths = conf.MIDDLEWARE
-    return _load_all(paths) if paths else ()
+    """The listed middleware, and ``Sentry`` once the project has set up sentry-sdk 2 or later."""
+    sdk: Any = sys.modules.get("sentry_sdk")
+    return _load_all(conf.MIDDLEWARE, hasattr(sdk, "get_isolation_scope") and sdk.is_initialized())
 
 
 def load(path: str) -> Middleware:
@@ -59,12 +70,25 @@ def load(path: str) -> Middleware:
 
 
 @lru_cache(maxsize=8)
-def _load_all(paths: tuple[str, ...]) -> tuple[Middleware, ...]:
-    return tuple(map(load, paths))
+def _load_all(paths: tuple[str, ...], uses_sentry: bool) -> tuple[Middleware, ...]:
+    listed = tuple(map(load, paths))
+    if uses_sentry and not any(isinstance(each, import_string(SENTRY)) for each in listed):
+        return (load(SENTRY), *listed)
+    return listed
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Keep a worker's own queries out of the project's traces."""
+    with ExitStack() as stack:
+        with suppress(Exception):  # a system check reports middleware that cannot be loaded
+            for each in installed():
+                stack.enter_context(each._around_worker())
+        yield
 
 
 def key_of(middleware: Middleware) -> str:
-    """What its values are carried under. Without the module, so that a class can move while runs are live."""
+    """The key of its carried values. It omits the module, so that a class can move while runs are live."""
     return type(middleware).__name__
 
 
@@ -94,6 +118,18 @@ def inheriting(options: RunOptions, parent: h.Headers) -> RunOptions:
     if h.CARRIED not in parent:
         return options
     return replace(options, headers={**options.headers, h.CARRIED: _carried_text(parent)})
+
+
+def continuing(headers: h.Headers) -> h.Headers:
+    """The headers that change when a run with these headers begins its next generation."""
+    if not installed():
+        return {}
+    before = read_carried(headers)
+    after = dict(before)
+    for each in installed():
+        if carried := each._carry_on(before.get(key_of(each), {})):
+            after[key_of(each)] = dict(carried)
+    return {} if after == before else {h.CARRIED: seal(json.dumps(after, separators=(",", ":")))}
 
 
 def _carried_text(headers: h.Headers) -> str:

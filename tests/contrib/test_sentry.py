@@ -1,31 +1,49 @@
 import logging
 
+import django
 import pytest
 import sentry_sdk
 from sentry_sdk.integrations.logging import LoggingIntegration
 from sentry_sdk.transport import Transport
 
-from tests.behaviour.helpers import one_step
+from tests.behaviour.helpers import Work, one_step
+from tests.tasks.declared import misbehave
+from workflow_app.contrib.sentry import Sentry
 
 SENTRY = "workflow_app.contrib.sentry.Sentry"
+TASKS = "django_tasks" if django.VERSION < (6,) else "django.tasks"
+
+
+class InMemory(Transport):
+    def __init__(self):
+        super().__init__()
+        self.events, self.spans = [], []
+
+    def capture_envelope(self, envelope):
+        self.events.extend(filter(None, [envelope.get_event()]))
+        for item in envelope.items:
+            if item.type == "span":
+                self.spans.extend(item.payload.json["items"])
 
 
 @pytest.fixture
-def events(monkeypatch):
+def sentry(monkeypatch):
     # Sentry's integration for Django ignores this logger too.
     monkeypatch.setattr(logging.getLogger("django.request"), "disabled", True)
-    events = []
 
-    class InMemory(Transport):
-        def capture_envelope(self, envelope):
-            events.extend(filter(None, [envelope.get_event()]))
+    def set_up(**options):
+        # Without the integration that drops repeated events, which would hide a second one
+        sentry_sdk.init(dsn="", transport=(sent := InMemory()), default_integrations=False, **options)
+        return sent
 
-    # Without the integration that drops repeated events, which would hide a second one
-    logs = LoggingIntegration(event_level=logging.ERROR)
-    sentry_sdk.init(dsn="", transport=InMemory(), default_integrations=False, integrations=[logs])
-    yield events
+    yield set_up
     sentry_sdk.get_client().close()
     sentry_sdk.get_global_scope().set_client(None)
+
+
+@pytest.fixture
+def events(sentry):
+    return sentry(integrations=[LoggingIntegration(event_level=logging.ERROR)]).events
 
 
 def error_of(event):
@@ -91,3 +109,55 @@ def test_a_steps_own_event_is_tagged(site, events):
     log = site.run(one_step(site, lambda: logging.getLogger("shop").error("Stock is low.")))
 
     assert [event["tags"] for event in events] == [{"workflow": "flow", "run_id": log.run_id, "step": "work"}]
+
+
+class Subclass(Sentry):
+    pass
+
+
+@pytest.mark.parametrize("listed", [[], [SENTRY], [f"{__name__}.Subclass"]])
+@pytest.mark.parametrize("logs", [[], [LoggingIntegration(event_level=logging.ERROR)]], ids=["plain", "logs"])
+def test_a_failure_is_one_event_however_sentry_is_set_up(site, sentry, listed, logs):
+    site.configure(MIDDLEWARE=listed)
+    events = sentry(integrations=logs).events
+
+    site.run(one_step(site, lambda: 1 / 0, retries=0))
+
+    assert [event["tags"]["step"] for event in events] == ["work"]
+
+
+@pytest.mark.parametrize(
+    "backend", ["workflow_app.tasks.WorkflowBackend", f"{TASKS}.backends.immediate.ImmediateBackend"]
+)
+def test_a_failed_task_is_one_event_on_any_backend(site, events, settings, backend):
+    site.configure(MIDDLEWARE=[SENTRY])
+    settings.TASKS = {"default": {"BACKEND": backend}}
+
+    misbehave.enqueue("refuse")
+    site.settle()
+
+    assert [error_of(event) for event in events] == [("no", "misbehave")]
+
+
+@pytest.mark.skipif(sentry_sdk.VERSION.startswith("2."), reason="Version 2 gets no spans.")
+def test_each_attempt_is_a_span_that_holds_the_steps_own(site, sentry):
+    sent, charge = sentry(traces_sample_rate=1), Work(failures=1)
+
+    @site.serve
+    def flow(context):
+        context.run("charge", charge)
+        context.run("ship", lambda: sentry_sdk.start_span(name="query").end())
+
+    run_id = site.run(flow).run_id
+    sentry_sdk.flush()
+
+    assert [(span["name"], span["status"]) for span in sent.spans] == [
+        ("charge", "error"),
+        ("charge", "ok"),
+        ("query", "ok"),
+        ("ship", "ok"),
+    ]
+    failed, _, query, ship = sent.spans
+    assert query["parent_span_id"] == ship["span_id"]
+    assert ship["attributes"]["workflow.run_id"]["value"] == run_id
+    assert [event["contexts"]["trace"]["trace_id"] for event in sent.events] == [failed["trace_id"]]

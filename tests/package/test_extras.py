@@ -67,7 +67,7 @@ assert run(lambda context: context.run("step", lambda: baggage.get_baggage("tena
     ),
     "prometheus": ("", 'assert "Metrics and probes are served" in work("--metrics-port=0")'),
     "sentry": (
-        'WORKFLOW = {"MIDDLEWARE": ["workflow_app.contrib.sentry.Sentry"]}',
+        "",
         """
 import sentry_sdk
 events = []

@@ -75,7 +75,7 @@ def _durations(counts: Counter[Key]) -> Metric:
 
 
 def _backlogs() -> list[Metric]:
-    """Nothing if the database fails, since the other metrics are needed then too."""
+    """Empty if the database fails, so that the other metrics are still served."""
     try:
         forks.protect(connection())
         with own_connection():
@@ -103,14 +103,14 @@ def _backlogs() -> list[Metric]:
 
 
 class Server(ThreadingTCPServer):
-    """It answers from the moment that it is made, until its ``with`` block ends."""
+    """Serves in a thread, from its creation until its ``with`` block ends."""
 
     allow_reuse_address = daemon_threads = True
 
     def __init__(self, watched: Watched, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        if hasattr(os, "register_at_fork"):  # a step's child must not keep the port from the next worker
+        if hasattr(os, "register_at_fork"):  # or a process that a step forks would keep the port in use
             os.register_at_fork(after_in_child=self.socket.close)
         self.watched = watched
         self.registry = CollectorRegistry()
@@ -126,7 +126,7 @@ class Server(ThreadingTCPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     server: Server
-    # Seconds for which a silent client keeps its thread
+    # Seconds after which a client that sends nothing is disconnected
     timeout = 10
 
     def do_GET(self) -> None:
@@ -154,4 +154,4 @@ class _Handler(BaseHTTPRequestHandler):
         return 404, _TEXT, b"There are /metrics, /healthz and /readyz.\n"
 
     def log_message(self, *_: Any) -> None:
-        """A probe comes every few seconds, and would fill the log."""
+        """Log no requests: probes come every few seconds."""

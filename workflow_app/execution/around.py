@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Set only if there is middleware
+# The context of the current delivery, for around_step(). It is None without middleware.
 _context: ContextVar["WorkflowContext | None"] = ContextVar("context", default=None)
 
 
@@ -38,7 +38,7 @@ def delivery(context: "WorkflowContext", function: Callable[[], T]) -> T:
 
 
 def outcome(context: "WorkflowContext", function: Callable[[], T]) -> T | Fail:
-    """As ``delivery``, for a pass that returns its failure. Nothing is published before it has returned."""
+    """Like ``delivery``, for a function that returns a ``Fail``. The middleware sees that as an exception."""
     if not installed():
         return function()
     failures: list[Fail] = []
@@ -88,7 +88,7 @@ def _inside(hook: "partial[AbstractContextManager[object]]", function: Callable[
 
 
 def _is_mutable(error: BaseException) -> bool:
-    """``contextmanager`` assigns to an exception, so an immutable one would come out as another."""
+    """``contextmanager`` sets ``__traceback__``, which on a frozen exception raises an unrelated error."""
     try:
         error.__traceback__ = errors.frames_of(error)
     except BaseException:

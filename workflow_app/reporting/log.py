@@ -19,7 +19,7 @@ MAX_ERROR_LENGTH = 1000
 
 
 def _escape_stack(record: logging.LogRecord) -> bool:
-    """Formatters print ``exc_text`` if it is there. Indented, an error's text cannot pass for a new line."""
+    """Indent the traceback that formatters print, so that an error's message cannot forge a log line."""
     if record.exc_info and (error := record.exc_info[1]) is not None:
         record.exc_text = "\n  ".join(map(printable, errors.stack_of(error).rstrip("\n").split("\n")))
     return True
@@ -36,10 +36,10 @@ def log_delivery(report: DeliveryReport) -> None:
 
 
 def log_and_release(report: DeliveryReport) -> None:
-    """Log a failure while its frames are alive, and let go of them: a report may be queued for long."""
+    """Log a failure with its traceback, then free the frames, since the report may wait long in a queue."""
     error = report.exception
     if error is not None and issubclass(type(error), NotAttempted if report.step else DivergenceError):
-        # A worker may hand the message back. It is logged with its report, if the attempt counts.
+        # The worker may not count this attempt. If it does, log_delivery() logs the failure.
         errors.drop_frames(error)
         return
     if not report.answer.ok:
@@ -51,7 +51,7 @@ def log_and_release(report: DeliveryReport) -> None:
 
 
 def _log_failure(report: DeliveryReport) -> None:
-    with suppress(Exception):  # middleware that cannot be loaded is the very failure that is logged here
+    with suppress(Exception):  # the failure may be that the middleware cannot be loaded
         for middleware in installed():
             middleware._attempt_failed(report)
     request, error = report.request, report.answer.error
@@ -71,7 +71,7 @@ def _log_failure(report: DeliveryReport) -> None:
 
 
 def log_spent(request: Request, step: str, error: BaseException) -> None:
-    """The history keeps no stack of a last attempt whose failure is caught."""
+    """Log a step's last attempt when the workflow catches its failure, since the history keeps no stack."""
     _log_failure(DeliveryReport(request, 0, answer=answers.failed(error, step), exception=error))
 
 
@@ -83,6 +83,6 @@ def exc_info_of(
     error: BaseException, text: str
 ) -> tuple[type[BaseException], BaseException, TracebackType | None]:
     frames = errors.frames_of(error)
-    if errors.formatted(error) is None:  # it would break the log's handlers too
+    if errors.formatted(error) is None:  # an error that cannot be formatted would break log handlers
         error = WorkflowError(text).with_traceback(frames)
     return type(error), error, frames
