@@ -89,11 +89,12 @@ def test_a_router_must_let_the_tables_in_unless_they_are_within_reach(settings):
             return app_label != "workflow_app"
 
     settings.WORKFLOW, settings.DATABASE_ROUTERS = EMBEDDED, [Router()]
-    assert "E008" not in problems()
+    assert run_checks(tags=["workflow_app"]) == []
+    assert "E008" in problems()
 
     with connections["default"].cursor() as cursor:
         cursor.execute(f"ALTER TABLE {WorkflowRun._meta.db_table} RENAME TO elsewhere")
-    assert "SHARED_APPS" in problems()["E008"]
+    assert [each.id for each in run_checks(tags=["workflow_app"])] == ["workflow_app.E008"]
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ def check_app(**_: Any) -> list[CheckMessage]:
         *check_qstash(),
         *check_regions(),
         *check_database(),
+        *check_router(deploy=False),
         *check_workflows(),
         *check_values(),
         *check_schedules(),
@@ -48,7 +49,7 @@ def check_deployment(**_: Any) -> list[CheckMessage]:
     if check_settings():
         return []
     of_workers = [*check_sqlite(), *small_pools(DEFAULT_CONCURRENCY)] if Feature.WORKERS.is_active else []
-    return [*of_workers, *check_production()]
+    return [*check_router(deploy=True), *of_workers, *check_production()]
 
 
 def check_settings() -> list[CheckMessage]:
@@ -93,14 +94,6 @@ def check_database() -> Iterator[CheckMessage]:
             "Use QStash, or name another database in WORKFLOW['DATABASE'].",
             id="workflow_app.E007",
         )
-    # A router for tenants refuses in each tenant's schema, where the shared tables are still within reach.
-    if not (router.allow_migrate(database.alias, "workflow_app") or _can_read_tables(database.alias)):
-        yield Error(
-            f"A database router keeps the app's tables out of {database.alias!r}.",
-            "Let allow_migrate() accept workflow_app there, or change WORKFLOW['DATABASE']. "
-            "With django-tenants, list the app in SHARED_APPS, and migrate the public schema first.",
-            id="workflow_app.E008",
-        )
     tenant_apps = list(getattr(settings, "TENANT_APPS", ()))
     if getattr(settings, "HAS_MULTI_TYPE_TENANTS", False):
         public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
@@ -111,6 +104,21 @@ def check_database() -> Iterator[CheckMessage]:
             "Each tenant would keep its runs in its own schema, where no worker looks.",
             "List workflow_app among the shared apps only, and drop its tables from the tenants' schemas.",
             id="workflow_app.E012",
+        )
+
+
+def check_router(*, deploy: bool) -> Iterator[CheckMessage]:
+    """A router for tenants refuses the app in each tenant's schema, from where its tables can still be read.
+
+    So that commands work there, only ``check --deploy`` reports a refusal while the tables are readable.
+    """
+    alias = conf.DATABASE
+    if not router.allow_migrate(alias, "workflow_app") and _can_read_tables(alias) == deploy:
+        yield Error(
+            f"A database router keeps the app's tables out of {alias!r}.",
+            "Let allow_migrate() accept workflow_app there, or change WORKFLOW['DATABASE']. "
+            "With django-tenants, list the app in SHARED_APPS, and migrate the public schema first.",
+            id="workflow_app.E008",
         )
 
 
