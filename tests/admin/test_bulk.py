@@ -8,7 +8,7 @@ from django.db import connection
 from tests.records.scenes import approval, quick, record
 from tests.support.over_http import API_PATH, TOKEN
 from workflow_app import NonRetryableError
-from workflow_app.admin import WorkflowRunAdmin, bulk, failures
+from workflow_app.admin import WorkflowRunAdmin, bulk, summaries
 from workflow_app.models import WorkflowRun
 
 from .conftest import Page
@@ -264,7 +264,7 @@ def test_failures_whose_saga_was_undone_are_not_offered_a_resume(site, operator)
 
 
 def test_the_page_of_failures_says_when_it_has_not_grouped_all(site, operator, monkeypatch):
-    monkeypatch.setattr(failures, "DEPTH", 2)
+    monkeypatch.setattr(summaries, "FAILURES_DEPTH", 2)
     serve_outage(site)
     assert "No failed run" in operator.open("failures").text()
     fail(site, 3)

@@ -4,7 +4,7 @@ from django.test.utils import CaptureQueriesContext
 
 from tests.records.scenes import approval, record
 from workflow_app import FlowControl, NonRetryableError, Schedule, steps
-from workflow_app.admin import overview
+from workflow_app.admin import summaries
 from workflow_app.models import EngineWorker
 
 from .test_bulk import select
@@ -51,7 +51,7 @@ def test_each_count_leads_to_its_runs(day, operator):
 
 
 def test_it_says_when_it_has_not_counted_all(day, operator, monkeypatch):
-    monkeypatch.setattr(overview, "DEPTH", 2)
+    monkeypatch.setattr(summaries, "OVERVIEW_DEPTH", 2)
 
     page = operator.open("overview")
 

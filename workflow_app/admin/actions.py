@@ -1,33 +1,53 @@
-"""What an operator can do to a run. Each goes to the broker; the records follow."""
+"""What an operator can do to a run. Each action goes to the broker, and the records follow."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from django import forms
 from django.contrib import messages
-from django.db.models import Count, Exists, Min, OuterRef
+from django.db import transaction
+from django.db.models import Count, Exists, Min, OuterRef, Q
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..brokers import get_broker
 from ..brokers.features import Feature
 from ..client import Client
+from ..conf import conf
 from ..exceptions import BrokerError
+from ..host import clock
+from ..host.database import connection
 from ..models import RunStep, WorkflowRun
-from ..models.records import LIVE_STATES
+from ..models.records import LIVE_STATES, to_datetime
+from ..protocol import values
+from ..protocol.history import MAP, WAIT, History
 from ..protocol.results import UNDONE
 from ..records.holds import is_same
-from ..records.refresh import refresh
+from ..records.refresh import note_answer, refresh
 from ..status.reasons import canceling
 from ..status.wording import not_woken
-from . import sending
-from .family import Family
-from .markup import isolated
-from .pages import FAULTS, Runs
+from .pages import FAULTS, Runs, isolated
 
 # With more steps than this, a name is typed rather than chosen.
 MAX_CHOICES = 200
+# Descendants that the confirmation of a cancel lists
+MAX_NAMED = 10
+
+_RUNS = WorkflowRun._meta.db_table
+# A resumed run has the children of the run that it continues, whose first message it shares.
+_FAMILY = f"""
+    WITH RECURSIVE earlier (id, origin_id, first_message_id) AS (
+        SELECT id, origin_id, first_message_id FROM {_RUNS} WHERE id = %s
+        UNION SELECT run.id, run.origin_id, run.first_message_id FROM earlier JOIN {_RUNS} run
+        ON run.id = earlier.origin_id AND run.first_message_id = earlier.first_message_id
+    ), family (id) AS (
+        SELECT id FROM earlier
+        UNION SELECT run.id FROM family JOIN {_RUNS} run
+        ON run.parent_id = family.id OR (run.origin_id = family.id AND run.parent_id IS NOT NULL)
+    ) SELECT run.id, run.state FROM family JOIN {_RUNS} run ON run.id = family.id
+"""
 
 
 class Done(NamedTuple):
@@ -50,7 +70,7 @@ class Action(ABC):
 
     @classmethod
     def candidates(cls, runs: Runs) -> Runs:
-        """Those that it may apply to, for doing it to many. Each is looked at again in its turn."""
+        """The runs that a bulk action selects. ``is_possible`` checks each again in its turn."""
         return runs
 
     def is_possible(self) -> bool:
@@ -64,12 +84,51 @@ class Action(ABC):
 
     def _is_newest(self) -> bool:
         """The broker is given only an id, and takes the newest run that has it."""
-        return not WorkflowRun.objects.filter(
-            run_id=self.run.run_id, created_at__gt=self.run.created_at
-        ).exists()
+        newer = WorkflowRun.objects.filter(run_id=self.run.run_id, created_at__gt=self.run.created_at)
+        return not newer.exists()
 
     def _is_canceling(self) -> bool:
         return bool(canceling([self.run.run_id]))
+
+
+class Family:
+    """The other live runs that a cancel concerns, by the records."""
+
+    def __init__(self, run: WorkflowRun) -> None:
+        live = WorkflowRun.objects.filter(state__in=LIVE_STATES).only("run_id", "workflow", "state")
+        descendants = _live_descendants(run)
+        self.count, self.unnamed = len(descendants), len(descendants[MAX_NAMED:])
+        self.named = live.filter(pk__in=descendants[:MAX_NAMED]).order_by("id")
+        # On QStash a map is a group, whose children go on.
+        maps = RunStep.objects.filter(run=run, kind=MAP, ended_at__isnull=True)
+        self.cancels_map_children = Feature.LARGE_MAPS.is_active and maps.exists()
+        # The run that waits for this one is its parent, or the run that has resumed its parent.
+        first_message = WorkflowRun.objects.filter(pk=run.parent_id or 0).values("first_message_id")
+        is_parent = Q(pk=run.parent_id) | Q(origin=run.parent_id, first_message_id__in=first_message)
+        self.parent = live.filter(is_parent).first() if run.parent_id else None
+
+    @property
+    def when_parent_wakes(self) -> object:
+        steps = list(RunStep.objects.filter(run=self.parent, ended_at=None).only("kind", "in_race")[:2])
+        if any(step.in_race for step in steps):
+            return _("The parent wakes as soon as this run has ended, which decides its race.")
+        if any(step.kind == MAP for step in steps):
+            return _("The parent wakes once the other children of its map have ended too.")
+        if len(steps) > 1:
+            return _("The parent wakes once the other steps of its group have ended too.")
+        return _("The parent wakes as soon as this run has ended.")
+
+
+def _live_descendants(run: WorkflowRun) -> list[int]:
+    is_postgresql = connection().vendor == "postgresql"
+    with (
+        transaction.atomic(conf.DATABASE) if is_postgresql else nullcontext(),
+        connection().cursor() as cursor,
+    ):
+        if is_postgresql:  # which expects huge families, and would take a second to compile the query
+            cursor.execute("SET LOCAL jit = off")
+        cursor.execute(_FAMILY, [run.pk])
+        return sorted(pk for pk, state in cursor.fetchall() if state in LIVE_STATES and pk != run.pk)
 
 
 class ChildrenForm(forms.Form):
@@ -95,7 +154,7 @@ class Cancel(Action):
         return not self.run.has_ended and self._is_newest() and not self._is_canceling()
 
     def form(self, data: Any = None) -> forms.Form:
-        # A choice that was made holds, although the children that it was made for may have ended since.
+        # A ticked box counts even if the children that the page showed have ended since.
         return ChildrenForm(data) if self.family.count or "children" in (data or ()) else forms.Form(data)
 
     def perform(self, fields: dict[str, Any]) -> Done:
@@ -114,7 +173,7 @@ class Cancel(Action):
 
 
 def cancel_children(run_ids: list[str]) -> str:
-    """Of runs that have just been canceled. That stays done, so a failure here is returned as a sentence."""
+    """A failure is returned as a sentence, since the parents have been canceled all the same."""
     try:
         Client().cancel(*run_ids, children=True)
     except FAULTS as error:
@@ -170,12 +229,12 @@ class Discard(Retry):
     consequence = _("The run is given up. It stays in the list, and can no longer be resumed or restarted.")
 
     def is_possible(self) -> bool:
-        """Also if a newer run has its id, since nothing else takes it off the page of failures."""
+        """Even if a newer run has the id, since nothing else takes this run off the page of failures."""
         return self._is_candidate()
 
     def perform(self, fields: dict[str, Any]) -> Done:
-        # By its own entry, as the client would take the newest failed run of the id. The broker may have
-        # none any more: then the run was given up elsewhere, and only its record has yet to hear of it.
+        # The client's discard would take the newest failed run of the id, so this run's entry is looked up.
+        # If the broker has none, the run was discarded elsewhere, and only its record is behind.
         failed = Client().failed(self.run.run_id)
         if dlq_ids := [each.dlq_id for each in failed if is_same(each, self.run)]:
             get_broker().discard(dlq_ids)
@@ -184,7 +243,7 @@ class Discard(Retry):
 
 
 class RerunForm(forms.Form):
-    # How many runs had been made from it when the page was shown, so that a second click makes no other
+    # How many successors the run had when the page was shown, so that a second click makes no other
     successors = forms.IntegerField(widget=forms.HiddenInput, required=False)
 
     def __init__(self, data: Any, names: list[str], successors: int) -> None:
@@ -219,10 +278,7 @@ class Rerun(Action):
     def perform(self, fields: dict[str, Any]) -> Done:
         if self._successors != (fields["successors"] or 0):
             raise BrokerError(gettext("Another run was just made from this one. Look at that first."))
-        try:
-            run_id = Client().rerun(self.run.run_id, from_step=fields["step"])
-        except ValueError as error:
-            raise BrokerError(str(error)) from error
+        run_id = Client().rerun(self.run.run_id, from_step=fields["step"])
         message = gettext("Rerun from the step “%(step)s” as %(id)s.")
         return Done(message % {"step": isolated(fields["step"]), "id": run_id}, run_id=run_id)
 
@@ -231,31 +287,86 @@ class Rerun(Action):
         return WorkflowRun.objects.filter(origin=self.run).count()
 
 
+class EventForm(forms.Form):
+    # The numbers of the steps that were waiting when the page was shown
+    waits = forms.RegexField(r"^[0-9]{1,9}(,[0-9]{1,9})*\Z", widget=forms.HiddenInput, required=False)
+    event = forms.ChoiceField(label=_("Event"))
+    data_text = forms.CharField(
+        label=_("Data"),
+        required=False,
+        widget=forms.Textarea({"rows": 6, "spellcheck": "false"}),
+        help_text=_('JSON, such as {"approved": true}. Leave it empty to send none.'),
+    )
+
+    def __init__(self, data: Any, waits: dict[int, str]) -> None:
+        super().__init__(data, initial={"waits": ",".join(map(str, waits))})
+        field: Any = self.fields["event"]
+        field.choices = [(event, isolated(event)) for event in dict.fromkeys(waits.values())]
+        self._open = list(waits)
+
+    def clean_waits(self) -> list[int]:
+        text = self.cleaned_data["waits"]
+        return list(map(int, text.split(","))) if text else self._open
+
+    def clean_data_text(self) -> Any:
+        text = self.cleaned_data["data_text"].removeprefix("\ufeff")
+        try:
+            return values.loads(text) if text else None
+        except ValueError as error:
+            message = gettext("This is not valid JSON: %s. Text needs double quotes.") % error
+            raise forms.ValidationError(message) from None
+
+
 class Notify(Action):
+    """Sends an event to the very wait that the operator saw, and never to a later one."""
+
     name, title = "notify", _("Send event")
     consequence = _("The run stops waiting, and goes on with this data. No other run gets the event.")
 
     def is_possible(self) -> bool:
-        return bool(sending.open_waits(self.run)) and self._is_newest() and not self._is_canceling()
+        return bool(self._open_waits) and self._is_newest() and not self._is_canceling()
 
     def form(self, data: Any = None) -> forms.Form:
-        return sending.EventForm(data, sending.open_waits(self.run))
+        return EventForm(data, self._open_waits)
 
     def perform(self, fields: dict[str, Any]) -> Done:
-        # The data stays out of the log, which more people may read.
-        woken = sending.send(self.run, fields["waits"], fields["event"], fields["data_text"])
-        event = isolated(fields["event"])
-        if woken is not None and woken.errors:
-            raise BrokerError(not_woken(woken))
-        if woken:
-            return Done(gettext("Sent the event “%s”.") % event)
-        refresh(self.run)
-        if woken is None or woken.outcome in ("duplicate", "ended"):
-            return Done(
-                gettext("That wait for “%s” was over already, so nothing was sent.") % event, messages.WARNING
+        # The messages leave the data out, since more people may read the admin's log.
+        run, event = self.run, isolated(fields["event"])
+        steps = RunStep.objects.filter(run=run, kind=WAIT, subject=fields["event"]).defer("output_json")
+        waits = [step for step in steps if step.number in fields["waits"]]
+        message = _("That wait for “%s” was over already, so nothing was sent.")
+        if waits and self._are_open(waits):
+            # Two clicks at once both get this far.
+            key = f"admin:{run.pk}:{waits[0].number}:{len(waits)}" if Feature.EVENT_KEYS.is_active else None
+            woken = Client().notify(
+                fields["event"], fields["data_text"], run_id=run.run_id, idempotency_key=key
             )
-        message = gettext("The run was no longer waiting for “%s”. The event is kept for its next wait.")
+            if woken:
+                note_answer(run, waits[0].number)
+            if woken is not None and woken.errors:
+                raise BrokerError(not_woken(woken))
+            if woken:
+                return Done(_("Sent the event “%s”.") % event)
+            if woken is None or woken.outcome not in ("duplicate", "ended"):
+                message = _("The run was no longer waiting for “%s”. The event is kept for its next wait.")
+        refresh(run)
         return Done(message % event, messages.WARNING)
+
+    @cached_property
+    def _open_waits(self) -> dict[int, str]:
+        """The awaited events, by the number of their step."""
+        waits = RunStep.objects.filter(run=self.run, state=RunStep.State.WAITING, kind=WAIT)
+        return dict(waits.exclude(subject="").values_list("number", "subject"))
+
+    def _are_open(self, waits: list[RunStep]) -> bool:
+        now = to_datetime(clock.now())
+        for wait in waits:
+            deadline = wait.deadline(self.run)
+            if wait.state != RunStep.State.WAITING or (deadline and deadline <= now):
+                return False
+        # The records hear of an answer only with the next delivery, so the broker is asked too.
+        history = History(get_broker().history(self.run.run_id) or ())
+        return not any(history.result(wait.number) for wait in waits)
 
 
 class Refresh(Action):

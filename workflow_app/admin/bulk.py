@@ -2,26 +2,32 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from django.contrib import admin, messages
 from django.core import signing
 from django.core.exceptions import ImproperlyConfigured
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path
+from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ..brokers.bulk import Tally
 from ..exceptions import WorkflowError
 from ..host.chunks import chunks
 from ..models import WorkflowRun
-from . import run_list
 from .actions import Action, Cancel, Discard, Restart, Resume, cancel_children
-from .jobs import Job
-from .pages import RunPages, Runs
-from .plain_text import Reader
+from .pages import Reader, RunPages, Runs
+from .run_list import bounded_count
 
+# Seconds for which a job can be taken up again
+MAX_AGE = 86400
+# How many different errors are told apart, and how many runs are named for each
+MAX_ERRORS = 20
+MAX_EXAMPLES = 10
+MAX_ERROR_LENGTH = 500
 # Seconds after which a request takes no further run
 BATCH_SECONDS = 2.0
 # The most runs that one confirmation covers
@@ -29,6 +35,7 @@ MAX_RUNS = 50_000
 # After so many errors in a row the broker is likely to be down, and the operator is asked whether to go on.
 MAX_ERRORS_IN_A_ROW = 20
 
+_SALT = "workflow_app.admin.jobs:%s"
 KINDS: dict[str, type[Action]] = {kind.name: kind for kind in (Resume, Restart, Discard, Cancel)}
 WORDING = {
     "resume": {"title": _("Resume runs"), "done": _("resumed")},
@@ -36,6 +43,50 @@ WORDING = {
     "discard": {"title": _("Discard runs"), "done": _("discarded")},
     "cancel": {"title": _("Cancel runs"), "done": _("canceled")},
 }
+
+
+@dataclass
+class BulkJob:
+    """The browser carries a job from one request to the next, signed, so it needs no table and no worker."""
+
+    action: str
+    # The records that were counted for the confirmation and are still to be handled, oldest first
+    pks: list[int]
+    # The list's query, for the way back
+    query: str
+    children: bool = False
+    # Why the children of some batch may not have been canceled. No later batch makes that good.
+    children_problem: str = ""
+    tally: Tally = field(default_factory=Tally)
+    # By message: how many runs had it, and the record and id of the first few
+    errors: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def total(self) -> int:
+        return self.tally.handled + len(self.pks)
+
+    @property
+    def other_errors(self) -> int:
+        return self.tally.failed - sum(int(error["count"]) for error in self.errors.values())
+
+    def note_error(self, pk: int, run_id: str, message: str) -> None:
+        message = message.replace(run_id, "…")[:MAX_ERROR_LENGTH]
+        if message in self.errors or len(self.errors) < MAX_ERRORS:
+            error = self.errors.setdefault(message, {"count": 0, "runs": []})
+            error["count"] += 1
+            error["runs"] = [*error["runs"], (pk, run_id)][:MAX_EXAMPLES]
+
+    def sign(self, user: Any) -> str:
+        # The gaps between ids compress to almost nothing.
+        gaps = [later - earlier for earlier, later in pairwise([0, *self.pks])]
+        fields = {**vars(self), "pks": gaps, "tally": asdict(self.tally)}
+        return signing.dumps(fields, salt=_SALT % user.pk, compress=True)
+
+    @classmethod
+    def unsign(cls, token: str, user: Any) -> "BulkJob":
+        """Raises ``signing.BadSignature``."""
+        fields = signing.loads(token, salt=_SALT % user.pk, max_age=MAX_AGE)
+        return cls(**{**fields, "pks": list(accumulate(fields["pks"])), "tally": Tally(**fields["tally"])})
 
 
 class BulkPages(RunPages):
@@ -58,23 +109,19 @@ class BulkPages(RunPages):
         return self._confirm(request, Cancel, runs)
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> Any:
-        """Without those of the whole site, which would read and change the records behind the broker."""
+        """Leave out the site-wide actions, which would read and change the records behind the broker."""
         barred = {*dict(self.admin_site.actions), *(name for name in KINDS if not self._may(request, name))}
         location = [] if action_location is None else [action_location]  # only Django 6.1 and later have it
         actions = super().get_actions(request, *location)
         return {name: action for name, action in actions.items() if name not in barred}
 
-    def get_urls(self) -> list[URLPattern]:
-        return [path("bulk/", self._view(self.bulk_view), name=self._name("bulk")), *super().get_urls()]
-
     def bulk_view(self, request: HttpRequest) -> HttpResponse:
         self._require(request)
         try:
-            job = Job.unsign(request.POST.get("job", ""), request.user)
+            job = BulkJob.unsign(request.POST.get("job", ""), request.user)
         except signing.BadSignature:
             message = gettext("That confirmation is no longer valid. Select the runs again.")
-            self.message_user(request, message, messages.WARNING)
-            return HttpResponseRedirect(self._url("changelist"))
+            return self._redirect(request, message, messages.WARNING, "changelist")
         self._require(request, job.action)
         job.children = job.action == Cancel.name and (job.children or "children" in request.POST)
         obstacle = self._work(request, job)
@@ -86,25 +133,24 @@ class BulkPages(RunPages):
             message = gettext("“%(action)s” applies to none of these runs.") % {"action": kind.title}
             self.message_user(request, message, messages.WARNING)
             return None
-        job = Job(kind.name, pks[:MAX_RUNS], request.GET.urlencode())
+        job = BulkJob(kind.name, pks[:MAX_RUNS], request.GET.urlencode())
+        examples = WorkflowRun.objects.filter(pk__in=pks[:5]).only("run_id", "workflow", "state")
         return self._job_page(
             request,
             "bulk_confirm",
             job,
             consequence=kind.consequence,
             has_more=len(pks) > MAX_RUNS,
-            has_others=run_list.count(runs) > len(pks),
-            examples=WorkflowRun.objects.filter(pk__in=pks[:5])
-            .only("run_id", "workflow", "state")
-            .order_by("id"),
+            has_others=bounded_count(runs) > len(pks),
+            examples=examples.order_by("id"),
         )
 
-    def _job_page(self, request: HttpRequest, template: str, job: Job, **context: Any) -> HttpResponse:
+    def _job_page(self, request: HttpRequest, template: str, job: BulkJob, **context: Any) -> HttpResponse:
         token = job.sign(request.user)
         return self._render(request, template, job=job, token=token, **WORDING[job.action], **context)
 
-    def _work(self, request: HttpRequest, job: Job) -> str:
-        """Do one batch. Returns why the next should not follow by itself, if so."""
+    def _work(self, request: HttpRequest, job: BulkJob) -> str:
+        """Do one batch. Returns the reason to ask the operator before the next batch, if there is one."""
         deadline, reader = time.monotonic() + BATCH_SECONDS, Reader(request)
         acted, errors_in_a_row, obstacle = [], 0, ""
         for pk, run in self._remaining(request, job):
@@ -125,15 +171,14 @@ class BulkPages(RunPages):
             obstacle = job.children_problem = problem
         return obstacle
 
-    def _remaining(self, request: HttpRequest, job: Job) -> Iterator[tuple[int, WorkflowRun | None]]:
-        """A run that was pruned since the confirmation has no record."""
+    def _remaining(self, request: HttpRequest, job: BulkJob) -> Iterator[tuple[int, WorkflowRun | None]]:
         runs = self.get_queryset(request).defer("payload_json", "result_json", "error")
         for pks in chunks(list(job.pks), 100):
             found = runs.in_bulk(pks)
             yield from ((pk, found.get(pk)) for pk in pks)
 
     def _act(self, request: HttpRequest, kind: type[Action], run: WorkflowRun | None) -> str | None:
-        if run is None:
+        if run is None:  # pruned since the confirmation
             return None
         if not self.has_action_permission(request, kind.name, run):
             raise WorkflowError(gettext("You have no permission to do that to this run."))

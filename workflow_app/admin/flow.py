@@ -1,16 +1,15 @@
 """The page on what decides when work starts: keys, queues, pauses and workers."""
 
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from django import forms
 from django.contrib import messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
-from django.core.paginator import Paginator
 from django.db.models import Count
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path
-from django.utils.translation import gettext as _
+from django.http import Http404, HttpRequest, HttpResponse
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
 
 from ..brokers.features import Feature
 from ..brokers.results import FlowKey
@@ -19,29 +18,71 @@ from ..host import clock
 from ..models import EngineMessage, WorkflowRun
 from ..models.engine import live_workers
 from ..protocol.durations import format_duration
+from ..protocol.settings import check_period
 from ..protocol.values import storable
 from ..status import wording
-from .controls import CONTROLS, SUBJECTS, Control
-from .pages import FAULTS, RunPages, latest_changes
+from .pages import FAULTS, RunPages, latest_changes, paginate
 
 KEYS_A_PAGE = 50
+SUBJECTS = {"key": _("the key “%s”"), "queue": _("the queue “%s”"), "workflow": _("the workflow “%s”")}
+
+
+class Control(NamedTuple):
+    """What an operator can do to a flow-control key, a queue or a workflow."""
+
+    # As in pause_workflowrun
+    permission: str
+    title: Any
+    question: Any
+    consequence: Any
+
+
+CONTROLS = {
+    "pause": Control(
+        "pause",
+        _("Pause"),
+        _("Pause %s?"),
+        _("Nothing new starts there until it is unpaused. Running steps finish, and nothing is lost."),
+    ),
+    "unpause": Control(
+        "pause",
+        _("Unpause"),
+        _("Unpause %s?"),
+        _("What has been held back starts, as fast as the limits and the workers allow."),
+    ),
+    "limit": Control(
+        "limit",
+        _("Set limit"),
+        _("Set a limit on %s?"),
+        _("It overrides the code's limit until it is reset. A limit that you leave empty stays as it is."),
+    ),
+    "reset": Control(
+        "limit", _("Reset limit"), _("Reset the limits of %s?"), _("The limits in the code apply again.")
+    ),
+}
+
+
+class LimitForm(forms.Form):
+    parallelism = forms.IntegerField(label=_("At once"), required=False, min_value=1)
+    rate = forms.IntegerField(label=_("Starts in a period"), required=False, min_value=1)
+    period = forms.CharField(label=_("Period"), required=False, help_text=_("Such as 1s, 10m or 1h."))
+
+    def __init__(self, data: Any, name: str) -> None:
+        super().__init__(data)
+        self._current = key = next((key for key in Client().flow_keys(name) if key.key == name), None)
+        # The limits in force are placeholders, so that only what the operator types is overridden.
+        if key:
+            now = {"parallelism": key.parallelism, "rate": key.rate, "period": format_duration(key.period)}
+            for field, limit in now.items():
+                self.fields[field].widget.attrs["placeholder"] = limit or gettext("no limit")
+
+    def clean_period(self) -> Any:
+        """A new rate without a period keeps the key's period."""
+        current = (self._current and self._current.period) or 1
+        return self.cleaned_data["period"] or (current if self.cleaned_data.get("rate") else None)
 
 
 class FlowPages(RunPages):
-    def get_urls(self) -> list[URLPattern]:
-        return [
-            path("flow-control/", self._view(self.flow_control_view), name=self._name("flow_control")),
-            *(
-                path(
-                    f"flow-control/{control.name}/",
-                    self._view(partial(self.control_view, kind=control)),
-                    name=self._name(control.name),
-                )
-                for control in CONTROLS
-            ),
-            *super().get_urls(),
-        ]
-
     def flow_control_view(self, request: HttpRequest) -> HttpResponse:
         self._require(request)
         client, term, error = Client(), request.GET.get("q", "").strip(), ""
@@ -51,7 +92,7 @@ class FlowPages(RunPages):
         except FAULTS as fault:
             error = str(fault)
         keys.sort(key=lambda key: (-key.backlog, not key.is_paused, key.key))
-        page = Paginator(keys, KEYS_A_PAGE).get_page(request.GET.get("page"))
+        page = paginate(request, keys, KEYS_A_PAGE)
         return self._render(
             request,
             "flow_control",
@@ -68,32 +109,51 @@ class FlowPages(RunPages):
             changes=latest_changes(WorkflowRun, object_id=None),
         )
 
-    def control_view(self, request: HttpRequest, kind: type[Control]) -> HttpResponse:
-        self._require(request, kind.permission)
-        named = [kind(each, storable(request.GET[each])) for each in SUBJECTS if request.GET.get(each)]
-        if len(named) != 1 or not (control := named[0]).is_possible():
-            raise Http404(_("Choose a key, a queue or a workflow on the page “Flow control”."))
+    def control_view(self, request: HttpRequest, name: str) -> HttpResponse:
+        control = CONTROLS[name]
+        self._require(request, control.permission)
+        named = {kind: storable(request.GET[kind]) for kind in SUBJECTS if request.GET.get(kind)}
+        takes_any = control.permission == "pause" and Feature.PAUSES.is_active
+        if len(named) != 1 or not (takes_any or "key" in named):
+            raise Http404(gettext("Choose a key, a queue or a workflow on the page “Flow control”."))
+        [(kind, target)] = named.items()
+        data = request.POST if request.method == "POST" else None
         try:
-            form = control.form(request.POST if request.method == "POST" else None)
+            form = LimitForm(data, target) if name == "limit" else forms.Form(data)
         except FAULTS as error:
-            self.message_user(request, str(error), messages.ERROR)
-            return HttpResponseRedirect(self._url("flow_control"))
+            return self._redirect(request, error, messages.ERROR, "flow_control")
         if form.is_valid():
             try:
-                message = control.perform(form.cleaned_data)
-            except (*FAULTS, ValueError) as error:
+                message = _apply(name, kind, target, form.cleaned_data)
+            except FAULTS as error:
                 form.add_error(None, str(error))
             else:
-                _log(request, control, message)
-                self.message_user(request, message, messages.SUCCESS)
-                return HttpResponseRedirect(self._url("flow_control"))
-        return self._render(
-            request, "control", title=control.question % control.subject, action=control, form=form
-        )
+                _log(request, message)
+                return self._redirect(request, message, messages.SUCCESS, "flow_control")
+        title = control.question % (SUBJECTS[kind] % target)
+        return self._render(request, "control", title=title, action=control, form=form)
 
 
-def _log(request: HttpRequest, control: Control, message: str) -> None:
-    """With no object's id, as what it changed has no row."""
+def _apply(control: str, kind: str, target: str, fields: dict[str, Any]) -> str:
+    """Returns the message for the operator and for the admin's log."""
+    subject = SUBJECTS[kind] % target
+    if control == "pause":
+        Client().pause(**{kind: target})
+        return _("Paused %s.") % subject
+    if control == "unpause":
+        Client().unpause(**{kind: target})
+        return _("Unpaused %s.") % subject
+    if control == "reset":
+        Client().reset_limit(target)
+        return _("Reset the limits of %s.") % subject
+    Client().set_limit(target, **fields)
+    period = check_period(fields["period"] or 1)
+    limits = wording.limits(fields["parallelism"] or 0, fields["rate"] or 0, period)
+    return _("Limited %(subject)s to %(limits)s.") % {"subject": subject, "limits": limits}
+
+
+def _log(request: HttpRequest, message: str) -> None:
+    """The entry has no object's id, since a key, a queue or a workflow has no row."""
     user: Any = request.user
     LogEntry.objects.create(
         user_id=user.pk,

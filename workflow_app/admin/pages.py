@@ -1,6 +1,9 @@
-"""What the admin's pages share: their URLs, their frame and their permissions."""
+"""What the admin's pages share: their URLs, frame and permissions, and how they show what is stored."""
 
+import re
+import unicodedata
 from collections.abc import Callable
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from django.conf import settings
@@ -8,13 +11,29 @@ from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.core.paginator import Page, Paginator
 from django.db import models, transaction
-from django.http import HttpRequest, HttpResponse
+from django.db.models import Case, Expression, F, TextField, When
+from django.db.models.functions import Left, Length, Right
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
-from django.urls import reverse
+from django.urls import URLPattern, path, reverse
+from django.utils.formats import date_format, number_format
+from django.utils.html import format_html, format_html_join
+from django.utils.http import urlencode
+from django.utils.safestring import SafeString
+from django.utils.translation import ngettext
 
+from ..codecs import chain, encryption, files, texts
+from ..codecs.outputs import open_output
+from ..conf import conf
 from ..exceptions import WorkflowError
 from ..models import WorkflowRun
+from ..protocol import headers as h
+from ..protocol import values
+from ..protocol.history import EVENT_WAITS, StepEntry, to_base64
+from ..records.rows import step_output
+from ..status.wording import local_time
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -23,9 +42,18 @@ else:
 
 Runs = models.QuerySet[WorkflowRun]
 
-# What the broker or the settings can answer an operator with
-FAULTS = (WorkflowError, ImproperlyConfigured)
+# What the broker, the settings or a refused input can answer an operator with
+FAULTS = (WorkflowError, ImproperlyConfigured, ValueError)
 MAX_CHANGES = 10
+# Characters that are shown of an error, and of its stack
+MAX_ERROR = 1000
+MAX_STACK = 6000
+# Levels of JSON that are unfolded at first, and that can be folded at all
+OPEN_DEPTH = 2
+MAX_DEPTH = 12
+
+# The embeddings, overrides and isolates, which reorder whatever follows them
+_REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 
 class Pages(_ModelAdmin):
@@ -34,14 +62,10 @@ class Pages(_ModelAdmin):
     # Names the permissions and the folder of templates, also where a proxy model is registered
     _model_name: str
 
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
 
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
+    has_add_permission = has_delete_permission = has_change_permission
 
     def _may(self, request: HttpRequest, name: str) -> bool:
         user: Any = request.user
@@ -56,12 +80,16 @@ class Pages(_ModelAdmin):
         context = {**self.admin_site.each_context(request), "opts": self.opts, **context}
         return TemplateResponse(request, f"admin/workflow_app/{self._model_name}/{template}.html", context)
 
-    def _view(self, view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
-        """Outside ATOMIC_REQUESTS, where the broker would be told only after its answer was needed."""
+    def _redirect(self, request: HttpRequest, message: object, level: int, *page: Any) -> HttpResponse:
+        self.message_user(request, str(message), level)
+        return HttpResponseRedirect(self._url(*page))
+
+    def _path(self, route: str, view: Any, page: str, match: Callable[..., URLPattern] = path) -> URLPattern:
         view = self.admin_site.admin_view(view)
+        # ATOMIC_REQUESTS would put the broker's call off until the commit, but the page needs its answer.
         for alias in settings.DATABASES:
             view = transaction.non_atomic_requests(alias)(view)
-        return view
+        return match(route, view, name=self._name(page))
 
     def _name(self, page: str) -> str:
         return f"{self.opts.app_label}_{self.opts.model_name}_{page}"
@@ -77,7 +105,150 @@ class RunPages(Pages):
         return self._may(request, name)
 
 
+def paginate(request: HttpRequest, items: Any, size: int) -> "Page[Any]":
+    return Paginator(items, size).get_page(request.GET.get("page"))
+
+
 def latest_changes(model: type[models.Model], **lookups: Any) -> list[LogEntry]:
-    """From the admin's history, for what has no history page of its own."""
+    """The admin's newest log entries, for a page whose subjects have no history page."""
     entries = LogEntry.objects.filter(content_type=get_content_type_for_model(model), **lookups)
     return list(entries.select_related("user").order_by("-id")[:MAX_CHANGES])
+
+
+def badge(state: str, text: object) -> SafeString:
+    return format_html('<span class="wf-badge wf-{}">{}</span>', state, text)
+
+
+def moment(at: datetime) -> str:
+    return " ".join(day_and_time(at))
+
+
+def day_and_time(at: datetime) -> tuple[str, str]:
+    local = local_time(at)
+    return date_format(local, "M j, Y,"), date_format(local, "H:i:s T")
+
+
+def visible(text: str) -> str:
+    """Escape the characters that would reorder the text, as JSON and Python do."""
+    return _REORDERING.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def isolated(text: str) -> str:
+    """Keep a user's right-to-left text from reordering the sentence around it, also in an attribute."""
+    if text.isascii():
+        return text
+    is_right_to_left = any(unicodedata.bidirectional(each) in ("R", "AL", "AN") for each in text)
+    return f"\u2068{visible(text)}\u2069" if is_right_to_left else visible(text)
+
+
+def label_links(labels: str, list_url: str = "") -> SafeString:
+    links = ((list_url, urlencode({"label": name}), name) for name in h.read_list(labels))
+    return format_html_join(" ", '<a class="wf-label" href="{}?{}">{}</a>', links)
+
+
+def json_tree(value: Any, depth: int = 0, key: str = "") -> SafeString:
+    """JSON whose objects and arrays fold, without a script. ``key`` is HTML."""
+    if not (value and isinstance(value, dict | list)) or depth == MAX_DEPTH:
+        kind = "text" if isinstance(value, str) else "literal"
+        return format_html(
+            '<div>{}<span class="wf-json-{}">{}</span></div>', key, kind, visible(values.dumps(value))
+        )
+    if isinstance(value, dict):
+        brackets, size = "{}", ngettext("%d key", "%d keys", len(value))
+        label = '<span class="wf-json-key">{}</span>: '
+        members = [(format_html(label, visible(values.dumps(name))), item) for name, item in value.items()]
+    else:
+        brackets, size = "[]", ngettext("%d item", "%d items", len(value))
+        members = [(SafeString(), member) for member in value]
+    return format_html(
+        '<details{}><summary>{}{}<span class="wf-json-folded"> {} {}</span></summary>'
+        '<div class="wf-json-members">{}</div>{}</details>',
+        " open" if depth < OPEN_DEPTH and len(value) <= 25 else "",
+        key,
+        brackets[0],
+        size % len(value),
+        brackets[1],
+        format_html_join("", "{}", ((json_tree(member, depth + 1, name),) for name, member in members)),
+        brackets[1],
+    )
+
+
+def whole_if_sealed(column: str, part: Expression) -> Case:
+    """Select ``part`` of a column, or all of it if it is encrypted, since a part cannot be decrypted."""
+    whole = When(**{f"{column}__contains": texts.MARK}, then=F(column))
+    return Case(whole, default=part, output_field=TextField())
+
+
+def ends_of(column: str, limit: int) -> dict[str, Any]:
+    """Annotate the start, the end and the size of a long text, for ``Reader.excerpt``."""
+    return {
+        f"{column}_start": whole_if_sealed(column, Left(column, limit)),
+        f"{column}_end": Right(column, limit // 3),
+        f"{column}_size": Length(column),
+    }
+
+
+class Reader:
+    """Shows stored values and errors to one user: encrypted ones only if the user may decrypt them."""
+
+    def __init__(self, request: HttpRequest) -> None:
+        user: Any = request.user
+        self.may_decrypt: bool = user.has_perm("workflow_app.decrypt_workflowrun")
+
+    def text(self, stored: str) -> str:
+        return texts.reveal(stored) if self.may_decrypt else texts.hide(stored)
+
+    def value(self, stored: str, kind: str, *, fetch: bool = False) -> str:
+        """JSON. ``kind`` is that of a step, or else ``payload`` or ``result``."""
+        if self.may_decrypt:
+            return _opened(stored, kind, fetch)
+        if fetch and not conf.ENCRYPTION_KEYS:  # without keys, fetching a file decrypts nothing
+            stored = _opened(stored, kind, fetch)
+        return texts.hide(re.sub(encryption.ENVELOPE, f'"{texts.HIDDEN}"', stored))
+
+    def open_run(self, run: Any) -> None:
+        run.error_text = self.excerpt(run, "error", MAX_ERROR)
+        self._open_preview(run, "payload", "payload")
+        self._open_preview(run, "result", "result")
+
+    def open_step(self, step: Any) -> Any:
+        self._open_preview(step, "output", step.kind)
+        step.name = isolated(step.name)
+        return step
+
+    def open_delivery(self, delivery: Any, stack_limit: int = MAX_STACK) -> Any:
+        delivery.error_text = self.excerpt(delivery, "error", MAX_ERROR)
+        delivery.stack_text = self.excerpt(delivery, "stack", stack_limit)
+        return delivery
+
+    def excerpt(self, row: Any, column: str, limit: int) -> str:
+        """A long text loses its middle, and says so: a stack has its frames first, and its cause last."""
+        start, end, size = (getattr(row, f"{column}_{part}") for part in ("start", "end", "size"))
+        if texts.MARK in start:
+            start = end = self.text(start)
+            size = len(start)
+        if size <= limit:
+            return visible(start)
+        gap = ngettext("[… %s character left out …]", "[… %s characters left out …]", size - limit)
+        gap %= number_format(size - limit, use_l10n=True, force_grouping=True)
+        return visible(f"{start[: limit - limit // 3]}\n{gap}\n{end[-(limit // 3) :]}")
+
+    def _open_preview(self, row: Any, name: str, kind: str) -> None:
+        """A value that is cut short, or is in a file, keeps its full size, so that the page links to it."""
+        start, size = getattr(row, f"{name}_start"), getattr(row, f"{name}_size")
+        if reference := files.read_reference(start.encode(), None):
+            size = reference.size
+        elif size == len(start):
+            start = self.value(start, kind)
+            size = len(start)
+        vars(row).update({f"{name}_start": start, f"{name}_size": size})
+
+
+def _opened(stored: str, kind: str, fetch: bool) -> str:
+    if kind == "payload" or kind == "result":
+        return chain.opened(stored, "payload" if kind == "payload" else "result", fetch=fetch)
+    out = open_output(kind, stored, fetch=fetch)
+    if out is stored or not chain.is_envelope(stored.encode()):
+        return out
+    # The output was encrypted when it was recorded, so it has yet to be redacted and made readable.
+    return step_output(StepEntry(0, "", kind, 1, to_base64(out.encode()) if kind in EVENT_WAITS else out))

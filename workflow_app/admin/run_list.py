@@ -1,25 +1,38 @@
-"""The run list's queries, each bounded so that old runs do not slow it."""
+"""The list of runs, with its search and its filters. Each query is bounded, so old runs do not slow it."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
-from django.db.models import Case, Q, When
+from django.db.models import Case, Exists, OuterRef, Q, When
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Left
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from django.utils.formats import number_format
-from django.utils.translation import gettext as _
+from django.utils.html import format_html, format_html_join
+from django.utils.translation import gettext
+from django.utils.translation import gettext_lazy as _
 
+from ..brokers.features import Feature
+from ..codecs import texts
 from ..conf import conf
-from ..models import RunLabel, WorkflowRun
-from ..models.records import LIVE_STATES
+from ..host import clock, targets
+from ..models import EngineLine, EngineMessage, EngineRun, RunLabel, RunStep, WorkflowRun
+from ..models.records import LIVE_STATES, to_datetime
+from ..protocol.history import CALL
 from ..protocol.names import RUN_PREFIX
 from ..protocol.values import storable
 from ..records.overdue import Watchdog
+from ..status import wording
 from ..status.reasons import canceling
-from .pages import Runs
+from .pages import RunPages, Runs, badge, day_and_time, isolated, label_links, visible
+from .summaries import LastDay, group_failures
 
 # Counting stops here.
 MAX_COUNT = 10_000
@@ -27,14 +40,34 @@ MAX_COUNT = 10_000
 SEARCH_DEPTH = 20_000
 # Letters of a word that go into a regular expression, whose size a database limits
 MAX_WORD_LENGTH = 200
+# A filter's choices are drawn from this many of the newest rows.
+SAMPLE = 1000
+MAX_LABELS = 10
+DAY = 86400
+
+State = WorkflowRun.State
+Choices = Iterable[tuple[str, Any]]
 
 _COLUMNS = (
     *("run_id", "workflow", "state", "current_step", "labels", "warning_count"),
     *("created_at", "ended_at", "is_discarded"),
 )
+_LINES, _MESSAGES, _RUNS, _RECORDS = (
+    model._meta.db_table for model in (EngineLine, EngineMessage, EngineRun, WorkflowRun)
+)
+# The very messages that a key's backlog counts. Only a worker of release 0.1 leaves one in the state held.
+_HELD = f"""
+    SELECT record.id FROM {_RUNS} run
+    JOIN {_RECORDS} record ON record.run_id = run.run_id AND record.created_ms = run.created_ms
+    WHERE run.id IN (
+        SELECT run FROM {_MESSAGES}
+        WHERE state = 'queued' AND line IN (SELECT name FROM {_LINES} WHERE held_by = %s)
+        UNION ALL SELECT run FROM {_MESSAGES} WHERE state = 'held' AND flow_key = %s
+    )
+"""
 
 
-def count(runs: Runs) -> int:
+def bounded_count(runs: Runs) -> int:
     return runs.order_by().values("pk")[: MAX_COUNT + 1].count()
 
 
@@ -58,35 +91,24 @@ def search(runs: Runs, term: str) -> Runs:
 
 
 def _contains(column: str, word: str) -> Q:
-    """SQLite, and PostgreSQL in the C locale, know the cases of ASCII alone, so others are spelled out."""
+    """SQLite, and PostgreSQL in the C locale, ignore case only in ASCII, so other words need a pattern."""
     if word.isascii():
         return Q((f"{column}__icontains", word))
     spellings = (sorted({letter, letter.lower(), letter.upper()}) for letter in word[:MAX_WORD_LENGTH])
     return Q((f"{column}__regex", "".join(f"(?:{'|'.join(map(re.escape, each))})" for each in spellings)))
 
 
-class StateCount(NamedTuple):
-    name: str
-    title: object
-    query: str
-    number: int
-
-    @property
-    def text(self) -> str:
-        return count_text(self.number)
-
-
 class BoundedPaginator(Paginator):  # type: ignore[type-arg]
     @cached_property
     def count(self) -> int:
-        return count(self.object_list)  # type: ignore[arg-type]
+        return bounded_count(self.object_list)  # type: ignore[arg-type]
 
 
 class RunList(ChangeList):
     def get_results(self, request: HttpRequest) -> None:
         self.queryset = self.queryset.only(*_COLUMNS).annotate(error_start=Left("error", 200))
         if conf.ENCRYPTION_KEYS:
-            self.search_help_text = _(
+            self.search_help_text = gettext(
                 "A whole run id or label is found anywhere; a part of one among the newest 20,000 runs "
                 "that match the filters. Payloads are encrypted, and cannot be searched."
             )
@@ -99,21 +121,214 @@ class RunList(ChangeList):
         watchdog, runs = Watchdog(), self.root_queryset
         page: list[Any] = list(self.result_list)
         late = watchdog.overdue(runs.filter(pk__in=[run.pk for run in page])).values_list("pk", flat=True)
-        late_pks = set(late)
         undoing = canceling([run.run_id for run in page])
         successors = dict(runs.filter(origin__in=page).order_by("id").values_list("origin", "id"))
         for run in page:
-            run.is_overdue, run.successor = run.pk in late_pks, successors.get(run.pk)
+            run.is_overdue, run.successor = run.pk in late, successors.get(run.pk)
             run.is_canceling = run.run_id in undoing and not run.has_ended
 
-        self.state_counts = [
-            StateCount(state, title, f"state={state}", count(runs.filter(state=state)))
-            for state, title in WorkflowRun.State.choices
-            if state != WorkflowRun.State.CONTINUED
-        ]
-        has_live = any(each.number for each in self.state_counts if each.name in LIVE_STATES)
+        states = {state: title for state, title in State.choices if state != State.CONTINUED}
+        counts = {state: bounded_count(runs.filter(state=state)) for state in states}
+        has_live = any(counts[state] for state in LIVE_STATES)
         self.lacks_worker = has_live and watchdog.reasons.lacks_worker
         self.only_draining = has_live and watchdog.reasons.only_draining
-        self.state_counts.append(
-            StateCount("overdue", _("overdue"), "attention=overdue", count(watchdog.overdue(runs)))
+        links = [(state, title, f"state={state}", counts[state]) for state, title in states.items()]
+        links.append(("overdue", _("overdue"), "attention=overdue", bounded_count(watchdog.overdue(runs))))
+        self.state_links = [(*link, count, count_text(count)) for *link, count in links]
+
+
+class RunFilter(admin.SimpleListFilter):
+    offered: Choices = ()
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        return runs.filter(**{str(self.parameter_name): value})
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
+        choices = dict(self.offered)
+        if value := self.value():
+            choices.setdefault(value, value)
+        return list(choices.items())
+
+    def queryset(self, request: HttpRequest, queryset: Runs) -> Runs:
+        value = self.value()
+        return self.narrow(queryset, storable(value)) if value else queryset
+
+
+class StateFilter(RunFilter):
+    title, parameter_name = _("state"), "state"
+    offered = State.choices
+
+
+class AttentionFilter(RunFilter):
+    title, parameter_name = _("attention"), "attention"
+    offered = [("overdue", _("overdue")), ("warnings", _("has warnings"))]
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        if value == "overdue":
+            return Watchdog().overdue(runs)
+        if value == "warnings":
+            # As a subquery it is read from its index, not by walking the table in the list's order.
+            return runs.filter(pk__in=WorkflowRun.objects.filter(warning_count__gt=0).values("pk"))
+        raise IncorrectLookupParameters
+
+
+class WorkflowFilter(RunFilter):
+    title, parameter_name = _("workflow"), "workflow"
+
+    @cached_property
+    def offered(self) -> Choices:  # type: ignore[override]
+        recent = WorkflowRun.objects.order_by("-id").values_list("workflow", flat=True)[:SAMPLE]
+        return [(name, name) for name in sorted({*recent, *(each.name for each in targets.endpoints())})]
+
+
+class LabelFilter(RunFilter):
+    title, parameter_name = _("label"), "label"
+
+    @cached_property
+    def offered(self) -> Choices:  # type: ignore[override]
+        recent = Counter(RunLabel.objects.order_by("-id").values_list("name", flat=True)[:SAMPLE])
+        return sorted((name, name) for name, _count in recent.most_common(MAX_LABELS))
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        return runs.filter(pk__in=RunLabel.objects.filter(name=value).values("run"))
+
+
+class CreatedFilter(RunFilter):
+    title, parameter_name = _("date"), "created"
+
+    # The lookup, and how many seconds ago
+    periods = {
+        "hour": (_("past hour"), "gte", 3600),
+        "day": (_("past 24 hours"), "gte", DAY),
+        "week": (_("past 7 days"), "gte", 7 * DAY),
+        "month": (_("past 30 days"), "gte", 30 * DAY),
+        "older": (_("older"), "lt", 30 * DAY),
+    }
+    offered = [(name, period[0]) for name, period in periods.items()]
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        if value not in self.periods:
+            raise IncorrectLookupParameters
+        _title, lookup, seconds = self.periods[value]
+        return runs.filter(**{f"created_at__{lookup}": to_datetime(clock.now() - seconds)})
+
+
+class KeyFilter(RunFilter):
+    """Offered only by the flow-control page's links."""
+
+    title, parameter_name = _("key that holds it back"), "key"
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        if Feature.LOCAL_RUNS.is_active:
+            return runs.filter(pk__in=RawSQL(_HELD, [value, value]))
+        # QStash does not say what it holds. These runs have work under the key that is due and has not begun.
+        state, is_due = RunStep.State, Q(due_at__lte=to_datetime(clock.now()))
+        steps = RunStep.objects.filter(run=OuterRef("pk"), ended_at__isnull=True, flow_key=value)
+        unstarted = (is_due & Q(state__in=[state.QUEUED, state.RETRYING])) | Q(kind=CALL)
+        undelivered = Q(is_due, ~Exists(steps.filter(state=state.RUNNING)), flow_key=value)
+        return runs.filter(Q(Exists(steps.filter(unstarted))) | undelivered, state__in=LIVE_STATES)
+
+
+class EndedFilter(RunFilter):
+    """Offered only by the overview's links."""
+
+    title, parameter_name = _("end"), "ended"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
+        self._all = model_admin.get_queryset(request)
+        return [(value, _("past 24 hours"))] if (value := self.value()) else []
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        if value != "day":
+            raise IncorrectLookupParameters
+        return runs.filter(Q(*LastDay(self._all).conditions, _connector=Q.OR))
+
+
+class FailureFilter(RunFilter):
+    """Offered only by the links of the page of failures."""
+
+    title, parameter_name = _("failure"), "failure"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
+        if not (value := self.value()):
+            return []
+        self._pks: list[int] = []
+        for cause, pks in group_failures(model_admin.get_queryset(request)).items():
+            if cause.digest == value:
+                self._pks = pks
+                return [(value, " › ".join(isolated(part) for part in cause if part))]
+        return [(value, _("one that has been dealt with"))]
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        return runs.filter(pk__in=self._pks)
+
+
+class RunListPages(RunPages):
+    list_display = ("run", "state_badge", "workflow_name", "step", "created")
+    list_filter = (
+        *(StateFilter, AttentionFilter, WorkflowFilter),
+        *(LabelFilter, CreatedFilter, EndedFilter, KeyFilter),
+        FailureFilter,
+    )
+    list_per_page = 50
+    search_fields = ("run_id",)
+    search_help_text = _(
+        "A whole run id or label is found anywhere; a part of one, or of a payload, "
+        "among the newest 20,000 runs that match the filters."
+    )
+    ordering = ("-id",)
+    # Each of these would read the whole table.
+    sortable_by = ()
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+    paginator = BoundedPaginator
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[RunList]:
+        return RunList
+
+    def get_search_results(self, request: HttpRequest, queryset: Runs, search_term: str) -> tuple[Runs, bool]:
+        return search(queryset, search_term) if search_term.strip() else queryset, False
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = {"title": _("Runs"), "records": conf.RECORD, **(extra_context or {})}
+        return super().changelist_view(request, context)
+
+    @admin.display(description=_("run"))
+    def run(self, run: WorkflowRun) -> str:
+        return run.run_id
+
+    @admin.display(description=_("state"))
+    def state_badge(self, run: Any) -> str:
+        state = ("canceled", _("canceling")) if run.is_canceling else (run.state, run.get_state_display())
+        marks = [
+            badge(*state),
+            run.is_overdue and badge("overdue", _("overdue")),
+            run.warning_count and badge("warning", _("warning")),
+            run.is_discarded and badge("canceled", _("discarded")),
+        ]
+        if run.successor:
+            url = self._url("change", run.successor)
+            marks.append(format_html('<a class="wf-label" href="{}">{} ›</a>', url, _("retried")))
+        return format_html_join(" ", "{}", ((mark,) for mark in marks if mark))
+
+    @admin.display(description=_("workflow"))
+    def workflow_name(self, run: WorkflowRun) -> str:
+        return run.workflow
+
+    @admin.display(description=_("step and labels"))
+    def step(self, run: Any) -> str:
+        return format_html(
+            '<div>{0}</div><div class="wf-quiet" title="{1}">{1}</div><div>{2}</div>',
+            isolated(run.current_step),
+            visible(texts.hide(run.error_start)),
+            label_links(run.labels),
+        )
+
+    @admin.display(description=_("created"))
+    def created(self, run: WorkflowRun) -> str:
+        took = _("took %s") if run.has_ended else _("%s ago")
+        return format_html(
+            '<span>{}</span> <span>{}</span> <div class="wf-quiet">{}</div>',
+            *day_and_time(run.created_at),
+            took % wording.length(run.duration),
         )

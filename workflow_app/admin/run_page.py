@@ -1,15 +1,22 @@
-"""What the page of one run shows, read in a fixed number of queries and never a large value whole."""
+"""The page of one run. It takes a fixed number of queries, and never reads a large value whole."""
 
 from collections import defaultdict
+from contextlib import suppress
 from copy import copy
 from functools import cached_property
-from typing import Any
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
 from django.core.paginator import Paginator
 from django.db.models import Case, Count, F, Q, QuerySet, When
 from django.db.models.functions import Left, Length
-from django.utils.translation import gettext as _
-from django.utils.translation import ngettext
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext_lazy as _
 
 from ..brokers.features import Feature
 from ..host import clock
@@ -18,22 +25,34 @@ from ..models.records import to_datetime
 from ..protocol import history, values
 from ..protocol.answers import MAX_ERROR_LENGTH
 from ..protocol.messages import RunAddress
-from ..records.overdue import Overdue, Watchdog
+from ..records.overdue import Watchdog
 from ..records.updates import TOO_LATE
 from ..status import wording
 from ..status.reasons import Reason, canceling
-from . import decisions, markup, timeline
-from .calls import Call, idle_calls
-from .plain_text import MAX_ERROR, MAX_STACK, Reader, ends_of
-from .step_rows import Request, StepRow, Value
+from . import timeline
+from .actions import ACTIONS, Action
+from .pages import (
+    FAULTS,
+    MAX_ERROR,
+    MAX_STACK,
+    Reader,
+    RunPages,
+    ends_of,
+    isolated,
+    json_tree,
+    label_links,
+    moment,
+)
+from .timeline import DeliveryRow, StepRow, Value, idle_calls
 
 Run, Step = WorkflowRun.State, RunStep.State
+Decided, Route = StepConfigDecision.Action, StepConfigDecision.Route
 
 STEPS_A_PAGE = 200
 MAX_ATTEMPTS = 1000
 MAX_DECISIONS = 200
 MAX_ROWS = 50
-# Steps that are named above the timeline, and children that are
+# How many steps, and how many children, are named above the timeline
 MAX_NAMED = 5
 # Characters of one value, and of all the outputs on a page, that are shown in place
 MAX_VALUE = 20_000
@@ -44,19 +63,81 @@ WHOLE_STACK = MAX_ERROR_LENGTH + 100
 _LINK_COLUMNS = ("run_id", "state", "workflow", "parent", "origin")
 
 
-def with_previews(runs: QuerySet[WorkflowRun]) -> QuerySet[WorkflowRun]:
-    """Only the start of the payload, the result and the error."""
-    return runs.defer("payload_json", "result_json", "error").annotate(
-        **_preview("payload", MAX_VALUE), **_preview("result", MAX_VALUE), **ends_of("error", MAX_ERROR)
-    )
+_SETTING_NAMES = {
+    "flow_control": _("flow control"),
+    "retries": _("retries"),
+    "retry_delay": _("retry delay"),
+    "timeout": _("timeout in seconds"),
+    "queue": _("queue"),
+    "priority": _("priority"),
+}
+_IN_FORCE = {
+    Route.RESULT: _("Ran with its settings, which came on the previous step's result."),
+    Route.PLAN: _("Ran with its settings, which came on its plan step."),
+    Route.REQUEST: _("Ran with its settings, which came by a step-config request."),
+    Route.RUN: _("Ran with its settings, which match the run's."),
+}
+_NOT_IN_FORCE = {
+    Decided.ASK: _("Its delivery differed in %(fields)s, so it sent a step-config request and waited."),
+    Decided.WARN: _("Ran with a warning: its delivery differed in %(fields)s."),
+    Decided.FAIL: _("Was kept from running by STRICT_STEP_SETTINGS: its delivery differed in %(fields)s."),
+}
+_CAUSES = {
+    True: _("The broker had applied a step's settings, so they may have changed since they were sent."),
+    False: _("The broker did not apply the step's settings: it may lack support for them."),
+}
+_FIRST_STEP = _("A run's first delivery has the run's settings, since no result comes before it.")
+_NOT_CARRIED = _(
+    "Nothing could carry them: the step follows a call, child, wait, race or group, or its run was resumed."
+)
 
 
-def _preview(name: str, size: int) -> dict[str, Any]:
+def _preview(name: str, size: int = MAX_VALUE) -> dict[str, Any]:
     return {f"{name}_start": Left(f"{name}_json", size), f"{name}_size": Length(f"{name}_json")}
 
 
+class Explained(NamedTuple):
+    """A settings decision, in plain sentences."""
+
+    decision: StepConfigDecision
+    # How many attempts in a row decided the same
+    times: int
+
+    @property
+    def step_name(self) -> str:
+        return isolated(self.decision.step_name)
+
+    @property
+    def sentence(self) -> str:
+        decision = self.decision
+        if decision.action == Decided.EXECUTE:
+            return str(_IN_FORCE[Route(decision.route)])
+        fields = ", ".join(str(_SETTING_NAMES.get(name, name)) for name in decision.differing.split(","))
+        sentence = _NOT_IN_FORCE[Decided(decision.action)] % {"fields": fields}
+        if decision.action == Decided.ASK and not decision.marker:
+            return f"{sentence} {_FIRST_STEP if decision.step_number == 1 else _NOT_CARRIED}"
+        return f"{sentence} {_CAUSES[decision.marker]}"
+
+    @property
+    def settings(self) -> list[tuple[object, str, str, bool]]:
+        """Each with its name, its wanted and its effective value, and whether those differ."""
+        effective, differing = self.decision.effective, self.decision.differing.split(",")
+        return [
+            (_SETTING_NAMES.get(name, name), _spell(wanted), _spell(effective.get(name)), name in differing)
+            for name, wanted in sorted(self.decision.wanted.items())
+        ]
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_spell, value))
+    if isinstance(value, dict):
+        return f"{value['key']} ({wording.limits(value['parallelism'], value['rate'], value['period'])})"
+    return str(_("none") if value is None else value)
+
+
 class RunPage:
-    """``run`` comes from ``with_previews``."""
+    """What the template reads. ``run`` has only the start of its payload, result and error."""
 
     def __init__(self, run: Any, page_number: str | None, reader: Reader) -> None:
         self.run, self._reader = run, reader
@@ -65,65 +146,74 @@ class RunPage:
         self.now = to_datetime(clock.now())
         self.payload = Value("payload", run.payload_start, run.payload_size)
         self.result = Value("result", run.result_start, run.result_size)
-        self.created, self.took = markup.moment(run.created_at), wording.length(run.duration)
-        self.current_step = markup.isolated(run.current_step)
-        self.knows_calls = Feature.LOCAL_RUNS.is_active
+        self.created, self.took = moment(run.created_at), wording.length(run.duration)
+        self.due = moment(run.due_at) if run.due_at else ""
+        self.current_step = isolated(run.current_step)
+        self.child_count = WorkflowRun.objects.filter(parent=run).count()
+        self.costs = Delivery.objects.filter(run=run).aggregate(
+            requests=Count("id"), extra=Count("id", filter=Q(outcome="settings-requested"))
+        )
+
         self._watchdog = Watchdog()
-        # A run's latest steps are those that need a look.
+        self.overdue = self._watchdog.examine([run]).get(run.run_id)
+        self.lateness = wording.length(self.overdue.lateness) if self.overdue else ""
+        self.knows_calls = Feature.LOCAL_RUNS.is_active
+        self._calls = idle_calls(run) if self.knows_calls and not run.has_ended else {}
+
+        # The last page comes first, since a run's latest steps are those that need a look.
         paginator = Paginator(range(1, run.step_count + 1), STEPS_A_PAGE)
         self.page = paginator.get_page(page_number or paginator.num_pages)
         self.page_numbers = paginator.get_elided_page_range(self.page.number)
         self._numbers = (self.page.start_index(), self.page.end_index())
+        previews = _preview("output", min(MAX_VALUE, MAX_OUTPUTS // max(len(self.page), 1)))
+        self._steps = RunStep.objects.filter(run=run).defer("output_json").annotate(**previews)
+        self.scale = timeline.Scale((each for row in self.rows for each in row.stretches), run.created_at)
 
     @cached_property
-    def overdue(self) -> Overdue | None:
-        return self._watchdog.examine([self.run]).get(self.run.run_id)
+    def pending(self) -> list[StepRow]:
+        sleeps_last = Case(When(state=Step.SLEEPING, then=1), default=0)
+        return self._rows(self._steps.filter(ended_at=None).order_by(sleeps_last, "number")[:MAX_NAMED], {})
 
     @property
-    def lateness(self) -> str:
-        return wording.length(self.overdue.lateness) if self.overdue else ""
+    def more_pending(self) -> int:
+        return int(self.run.open_step_count) - len(self.pending)
 
     @cached_property
     def reason(self) -> Reason:
-        """As ``Client.status`` gives it."""
+        """Why the run stands still, in the words of ``Client.status``."""
         steps = [copy(row.step) for row in self.pending]
         for step in steps:
-            step.subject = markup.isolated(step.subject)
+            step.subject = isolated(step.subject)
         return self._watchdog.reasons.of_record(self.run, steps)
-
-    @property
-    def due(self) -> str:
-        return markup.moment(self.run.due_at) if self.run.due_at else ""
 
     @cached_property
     def progress(self) -> dict[str, Any]:
-        """The value as a tree or, if it is a count of what is done, as that."""
+        """The reported progress: for a bar if it is ``done`` of ``total``, and else as a tree."""
         kept = RunProgress.of(RunAddress(self.run.run_id, "", self.run.created_ms))
         if kept is None:
             return {}
         value = values.decode(self._reader.value(kept.value_json, history.RUN))
         match value:
             case {"done": int(done), "total": int(total), **rest} if not rest and 0 <= done <= total:
-                return {"step": markup.isolated(kept.step), "done": done, "total": total}
-        return {"step": markup.isolated(kept.step), "tree": markup.json_tree(value)}
+                return {"step": isolated(kept.step), "done": done, "total": total}
+        return {"step": isolated(kept.step), "tree": json_tree(value)}
 
     @cached_property
     def rows(self) -> list[StepRow]:
         requests = defaultdict(list)
         latest = self._deliveries().filter(step_number__range=self._numbers).order_by("-id")[:MAX_ATTEMPTS]
         for delivery in sorted(latest, key=lambda each: (each.started_at, each.pk)):
-            requests[delivery.step_number].append(Request(self._reader.open_delivery(delivery)))
+            requests[delivery.step_number].append(DeliveryRow(self._reader.open_delivery(delivery)))
         rows = self._rows(self._steps.filter(number__range=self._numbers), requests)
-        done = self._members_before(rows[0].step) if rows else 0
+        done = 0
+        if rows:  # count the members of the first group that are on earlier pages
+            number, size = rows[0].step.number, rows[0].step.group_size
+            done = RunStep.objects.filter(run=self.run, number__lt=number, group_size=size).count() % size
         for row in rows:
             if (size := row.step.group_size) > 1:
                 row.place = "first" if done == 0 else "last" if done == size - 1 else "inner"
             done = (done + 1) % size
         return rows
-
-    @cached_property
-    def scale(self) -> timeline.Scale:
-        return timeline.Scale((each for row in self.rows for each in row.stretches), self.run.created_at)
 
     @property
     def bars(self) -> list[tuple[StepRow, list[timeline.Bar], list[str]]]:
@@ -136,16 +226,7 @@ class RunPage:
         return [(phase, title) for phase, title in timeline.PHASES.items() if phase in drawn]
 
     @cached_property
-    def pending(self) -> list[StepRow]:
-        sleeps_last = Case(When(state=Step.SLEEPING, then=1), default=0)
-        return self._rows(self._steps.filter(ended_at=None).order_by(sleeps_last, "number")[:MAX_NAMED], {})
-
-    @property
-    def more_pending(self) -> int:
-        return int(self.run.open_step_count) - len(self.pending)
-
-    @cached_property
-    def outlasting(self) -> list[RunStep]:
+    def steps_at_end(self) -> list[RunStep]:
         """The steps that were executing when the run ended."""
         if self.run.state not in (Run.FAILED, Run.CANCELED):
             return []
@@ -154,44 +235,44 @@ class RunPage:
         return list(map(self._reader.open_step, steps[:MAX_NAMED]))
 
     @cached_property
-    def last_failure(self) -> Request | None:
-        """The attempt that the run's error is from. That of a timeout is from none."""
+    def last_failure(self) -> DeliveryRow | None:
+        """The attempt that raised the run's error. A run that timed out has none."""
         failed = self._deliveries(WHOLE_STACK).filter(status__gte=300, error=F("run__error"))
-        delivery = (
-            failed.exclude(kind="failure_callback").order_by("id").last() if self.run.error_size else None
-        )
-        return Request(self._reader.open_delivery(delivery, WHOLE_STACK)) if delivery else None
+        delivery = self.run.error_size and failed.exclude(kind="failure_callback").order_by("id").last()
+        return DeliveryRow(self._reader.open_delivery(delivery, WHOLE_STACK)) if delivery else None
 
     @property
-    def failure_heading(self) -> str:
+    def failure_heading(self) -> object:
         attempt: Any = self.last_failure and self.last_failure.delivery
         if attempt and attempt.step_name:
             times = attempt.retried + 1
             text = ngettext("Step “%(name)s” failed.", "Step “%(name)s” failed %(times)d times.", times)
-            return text % {"name": markup.isolated(attempt.step_name), "times": times}
+            return text % {"name": isolated(attempt.step_name), "times": times}
         if self.current_step:
             return _("The run failed at step “%s”.") % self.current_step
         names = RunStep.objects.filter(run=self.run).values_list("name", flat=True)
         if self.run.error_text.startswith("StepFailed:") and (name := names.filter(state=Step.FAILED).last()):
-            return _("Step “%s” failed, and with it the run.") % markup.isolated(name)
+            return _("Step “%s” failed, and with it the run.") % isolated(name)
         if (name := names.last()) is None:
             return _("The run failed before its first step.")
         if attempt and attempt.stack_text:
-            return _("The run failed after step “%s”, outside any step.") % markup.isolated(name)
-        return _("The run failed after step “%s”.") % markup.isolated(name)
+            return _("The run failed after step “%s”, outside any step.") % isolated(name)
+        return _("The run failed after step “%s”.") % isolated(name)
 
     @cached_property
-    def other_requests(self) -> list[Request]:
+    def other_requests(self) -> list[DeliveryRow]:
         latest = self._deliveries().filter(step_number__isnull=True).order_by("-id")[:MAX_ROWS]
-        return [Request(self._reader.open_delivery(delivery)) for delivery in reversed(list(latest))]
+        return [DeliveryRow(self._reader.open_delivery(delivery)) for delivery in reversed(list(latest))]
 
     @cached_property
-    def decisions(self) -> list[decisions.Explained]:
+    def decisions(self) -> list[Explained]:
         """If there are too many: those that went wrong, and then those of this page's steps."""
-        went_wrong = When(action__in=[decisions.Action.WARN, decisions.Action.FAIL], then=0)
+        went_wrong = When(action__in=[Decided.WARN, Decided.FAIL], then=0)
         weight = Case(went_wrong, When(step_number__range=self._numbers, then=1), default=2)
         made = StepConfigDecision.objects.filter(run=self.run).order_by(weight, "id")[:MAX_DECISIONS]
-        return decisions.explain(sorted(made, key=lambda each: (each.step_number, each.pk)))
+        content = attrgetter("step_number", "action", "route", "wanted", "effective")
+        alike = groupby(sorted(made, key=attrgetter("step_number", "pk")), content)
+        return [Explained(first, 1 + len(others)) for _content, (first, *others) in alike]
 
     @property
     def more_decisions(self) -> int:
@@ -199,35 +280,20 @@ class RunPage:
         return StepConfigDecision.objects.filter(run=self.run).count() - shown
 
     @cached_property
-    def costs(self) -> dict[str, int]:
-        return Delivery.objects.filter(run=self.run).aggregate(
-            requests=Count("id"), extra=Count("id", filter=Q(outcome="settings-requested"))
-        )
-
-    @cached_property
     def relatives(self) -> dict[str, list[WorkflowRun]]:
         run, runs = self.run, WorkflowRun.objects.only(*_LINK_COLUMNS).order_by("id")
-        namesakes = runs.filter(run_id=run.run_id)
-        earlier, later = namesakes.filter(id__lt=run.pk).reverse(), namesakes.filter(id__gt=run.pk)
+        same_id = runs.filter(run_id=run.run_id)
+        earlier, later = same_id.filter(id__lt=run.pk).reverse(), same_id.filter(id__gt=run.pk)
         children = list(runs.filter(parent=run)[:MAX_NAMED])
-        elders = runs.in_bulk([pk for pk in (run.parent_id, run.origin_id) if pk])
+        sources = runs.in_bulk([pk for pk in (run.parent_id, run.origin_id) if pk])
         return {
-            "parents": [elders[run.parent_id]] if run.parent_id in elders else [],
-            "origins": [elders[run.origin_id]] if run.origin_id in elders else [],
+            "parents": [sources[run.parent_id]] if run.parent_id in sources else [],
+            "origins": [sources[run.origin_id]] if run.origin_id in sources else [],
             "successors": list(runs.filter(origin=run)[:MAX_ROWS]),
             "predecessors": [other for other in earlier[:1] if other.state == Run.CONTINUED],
             "continuations": list(later[:1]) if run.state == Run.CONTINUED else [],
             "children": children if self.child_count <= MAX_NAMED else [],
         }
-
-    @cached_property
-    def child_count(self) -> int:
-        return WorkflowRun.objects.filter(parent=self.run).count()
-
-    @property
-    def _steps(self) -> QuerySet[RunStep]:
-        size = min(MAX_VALUE, MAX_OUTPUTS // max(len(self.page), 1))
-        return RunStep.objects.filter(run=self.run).defer("output_json").annotate(**_preview("output", size))
 
     def _deliveries(self, stack_limit: int = MAX_STACK) -> QuerySet[Delivery]:
         return (
@@ -236,16 +302,7 @@ class RunPage:
             .annotate(**ends_of("error", MAX_ERROR), **ends_of("stack", stack_limit))
         )
 
-    @cached_property
-    def _calls(self) -> dict[int, Call]:
-        return idle_calls(self.run) if self.knows_calls and not self.run.has_ended else {}
-
-    def _members_before(self, first: RunStep) -> int:
-        """How many of its group are on earlier pages. Each whole group of that size adds a multiple."""
-        alike = RunStep.objects.filter(run=self.run, number__lt=first.number, group_size=first.group_size)
-        return alike.count() % first.group_size
-
-    def _rows(self, found: QuerySet[RunStep], requests: dict[int | None, list[Request]]) -> list[StepRow]:
+    def _rows(self, found: QuerySet[RunStep], requests: dict[int | None, list[DeliveryRow]]) -> list[StepRow]:
         run, steps = self.run, list(map(self._reader.open_step, found))
         run_ids = [step.subject for step in steps if step.kind == history.INVOKE]
         # A resumed run's children may have been started by the run that failed.
@@ -262,3 +319,70 @@ class RunPage:
             )
             for step in steps
         ]
+
+
+class SingleRunPages(RunPages):
+    """The page of a run, its whole values, and the confirmation of each action on it."""
+
+    def change_view(
+        self, request: HttpRequest, object_id: str, form_url: str = "", extra_context: Any = None
+    ) -> HttpResponse:
+        if request.method == "POST":
+            raise PermissionDenied
+        run = self._run(request, object_id)
+        reader = Reader(request)
+        headers = {name: reader.text(value) for name, value in run.headers.items() if name != "content-type"}
+        offered = [kind(run) for kind in ACTIONS if self.has_action_permission(request, kind.name, run)]
+        context = {
+            "title": run.run_id,
+            "run": run,
+            "labels": label_links(run.labels, self._url("changelist")),
+            "headers": json_tree(headers) if headers else "",
+            "page": RunPage(run, request.GET.get("page"), reader),
+            "actions": [(each, self._url(each.name, run.pk)) for each in offered if each.is_possible()],
+            **(extra_context or {}),
+        }
+        return self._render(request, "run", **context)
+
+    def value_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
+        """A whole payload, result or step output."""
+        run = self._run(request, object_id)
+        if name.isdecimal():
+            step = get_object_or_404(RunStep, run=run, number=name)
+            stored, kind = step.output_json, step.kind
+        else:
+            stored, kind = getattr(run, f"{name}_json"), name
+        text = Reader(request).value(stored, kind, fetch=True)
+        headers = {"X-Content-Type-Options": "nosniff"}
+        return HttpResponse(text, content_type="application/json; charset=utf-8", headers=headers)
+
+    def action_view(self, request: HttpRequest, object_id: int, kind: type[Action]) -> HttpResponse:
+        run = self._run(request, str(object_id))
+        if not self.has_action_permission(request, kind.name, run):
+            raise PermissionDenied
+        action = kind(run)
+        if not action.is_possible():
+            message = _("“%(action)s” no longer applies to this run.") % {"action": action.title}
+            return self._redirect(request, message, messages.WARNING, "change", run.pk)
+        form = action.form(request.POST if request.method == "POST" else None)
+        if form.is_valid():
+            try:
+                done = action.perform(form.cleaned_data)
+            except FAULTS as error:
+                form.add_error(None, str(error))
+            else:
+                self.log_change(request, run, done.message)
+                successor = WorkflowRun.objects.filter(run_id=done.run_id).only("id").last()
+                return self._redirect(request, done.message, done.level, "change", (successor or run).pk)
+        return self._render(request, "confirm", title=action.title, run=run, action=action, form=form)
+
+    def _run(self, request: HttpRequest, object_id: str) -> Any:
+        previews = _preview("payload") | _preview("result") | ends_of("error", MAX_ERROR)
+        run, runs = None, self.get_queryset(request).defer("payload_json", "result_json", "error")
+        with suppress(ValueError):
+            run = runs.annotate(**previews).filter(pk=object_id).first()
+        if not self.has_view_permission(request, run):
+            raise PermissionDenied
+        if run is None:
+            raise Http404(gettext("This run has no record. It may have been pruned."))
+        return run

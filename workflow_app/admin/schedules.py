@@ -5,9 +5,8 @@ from typing import Any
 from django.contrib import messages
 from django.contrib.admin.utils import unquote
 from django.core.exceptions import PermissionDenied
-from django.core.paginator import Paginator
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
-from django.urls import URLPattern, path
+from django.urls import URLPattern
 from django.utils.http import urlencode
 from django.utils.translation import gettext_lazy as _
 
@@ -16,9 +15,9 @@ from ..protocol.values import storable
 from ..scheduling import listing, managing
 from ..status import wording
 from ..status.reasons import Reasons
-from .pages import FAULTS, Pages, latest_changes
+from .pages import FAULTS, Pages, latest_changes, paginate
 
-# By action
+# The permission that each button needs
 _PERMISSIONS = {"pause": "pause", "unpause": "pause", "run": "run"}
 
 
@@ -28,9 +27,9 @@ class WorkflowScheduleAdmin(Pages):
 
     def get_urls(self) -> list[URLPattern]:
         return [
-            path("", self._view(self.changelist_view), name=self._name("changelist")),
+            self._path("", self.changelist_view, "changelist"),
             # Where the admin's recent actions lead
-            path("<str:name>/change/", self._view(self._find_view), name=self._name("change")),
+            self._path("<str:name>/change/", self._find_view, "change"),
         ]
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
@@ -39,7 +38,7 @@ class WorkflowScheduleAdmin(Pages):
             self._act(request, request.POST.get("action", ""), request.POST.get("name", ""))
             return HttpResponseRedirect(request.get_full_path())
         term = request.GET.get("q", "").strip()
-        page = Paginator(listing.names(storable(term)), self.list_per_page).get_page(request.GET.get("page"))
+        page = paginate(request, listing.names(storable(term)), self.list_per_page)
         schedules = listing.statuses(list(page))
         runs = self._last_runs(request, [each.last_run_id for each in schedules if each.last_run_id])
         rows = [
@@ -76,21 +75,19 @@ class WorkflowScheduleAdmin(Pages):
             raise PermissionDenied
         try:
             if action == "run":
-                message = _("Started run %(id)s of “%(name)s”.") % {
-                    "id": managing.run_now(name),
-                    "name": name,
-                }
+                run_id = managing.run_now(name)
+                message = _("Started run %(id)s of “%(name)s”.") % {"id": run_id, "name": name}
             else:
                 managing.pause(name, is_paused=action == "pause")
                 message = (_("Paused “%s”.") if action == "pause" else _("Unpaused “%s”.")) % name
-        except (*FAULTS, ValueError) as error:
+        except FAULTS as error:
             self.message_user(request, str(error), messages.ERROR)
         else:
             self.log_change(request, WorkflowSchedule(name), message)
             self.message_user(request, message, messages.SUCCESS)
 
     def _last_runs(self, request: HttpRequest, run_ids: list[str]) -> dict[str, WorkflowRun]:
-        """Their records, for a user who may see runs."""
+        """The records of these runs, for a user who may see runs."""
         site = self.admin_site
         if not (
             site.is_registered(WorkflowRun) and site.get_model_admin(WorkflowRun).has_view_permission(request)

@@ -1,19 +1,63 @@
-"""Where a run's time went: each step's stretches, and a scale to draw them on."""
+"""A run's timeline: a row for each step, the stretches of its time, and a scale to draw them on."""
 
+import math
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from django.db.models import OuterRef, Subquery
+from django.utils.http import urlencode
+from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
-from ..models import Delivery, RunStep
+from ..engine.store.formats import called_step
+from ..host import clock
+from ..models import Delivery, EngineLine, EngineMessage, EngineRun, RunStep, WorkflowRun
+from ..models.records import to_datetime
+from ..protocol import history, values
 from ..protocol.history import SLEEPS, WAITS
+from ..records.updates import TOO_LATE
+from ..status import wording
 from ..status.wording import length
+from .pages import isolated, json_tree, moment, visible
 
 State = RunStep.State
 
+KINDS = {
+    history.RUN: "",
+    history.SLEEP_FOR: _("sleep"),
+    history.SLEEP_UNTIL: _("sleep"),
+    history.CALL: _("call"),
+    history.WAIT: _("event"),
+    history.NOTIFY: _("notify"),
+    history.CREATE_WEBHOOK: _("webhook"),
+    history.WAIT_FOR_WEBHOOK: _("webhook"),
+    history.INVOKE: _("child"),
+    history.MAP: _("map"),
+    history.CONTINUE: _("continued"),
+}
+# By a delivery's outcome, or else its kind
+PURPOSES = {
+    "started": _("Started the run"),
+    "group-planned": _("Planned a group"),
+    "race-started": _("Started a race"),
+    "nothing-to-do": _("Left the run to another delivery"),
+    "duplicate": _("Ignored a repeat"),
+    "settings-requested": _("Asked for its settings"),
+    "step-sent": _("Handed it to the broker"),
+    "call-will-be-retried": _("Heard that a call will be retried"),
+    "call-result-published": _("Passed on a call's answer"),
+    "finished": _("Finished the run"),
+    "canceled": _("Canceled the run"),
+    TOO_LATE: _("Found the run over"),
+    "failure_callback": _("Failure callback"),
+}
+_CALL_STATUS = re.compile(r'\{"status": ?(\d+)')
 PHASES = {
     "queued": _("queued"),
     "running": _("running"),
@@ -47,7 +91,7 @@ class Bar(NamedTuple):
 
 def stretches(step: RunStep, attempts: Sequence[Delivery], now: datetime) -> list[Stretch]:
     end = max(step.ended_at or now, step.queued_at)
-    # What comes next, and until when. A member of a group sleeps before its delivery, not after it.
+    # Each phase with its end. A member of a group sleeps before its delivery, not after it.
     marks: list[tuple[str, datetime]] = []
     sleeps_first = step.kind in SLEEPS and step.group_size > 1
     phase = "queued"
@@ -86,9 +130,15 @@ class Scale:
         self._origin = origin
         self._moments = sorted({moment for each in drawn for moment in (each.start, each.end)}) or [origin]
         gaps = [(end - start).total_seconds() for start, end in pairwise(self._moments)]
-        limit, shortened = _limit(gaps)
+        # Gaps of ``limit`` seconds or more are shortened to half of all shorter gaps together.
+        limit, total = math.inf, 0.0
+        for gap in sorted(gaps):
+            if total and gap >= max(LONG_SECONDS, LONG_FACTOR * total):
+                limit = gap
+                break
+            total += gap
         self._is_cut = [gap >= limit for gap in gaps]
-        places = [0.0, *accumulate(shortened if gap >= limit else gap for gap in gaps)]
+        places = [0.0, *accumulate(total / 2 if gap >= limit else gap for gap in gaps)]
         self._places = [100 * place / (places[-1] or 1) for place in places]
         self._place_of = dict(zip(self._moments, self._places, strict=True))
 
@@ -112,11 +162,8 @@ class Scale:
     def ticks(self) -> list[str]:
         """The time since the run's creation at each quarter of the width. A repeat is left blank."""
         first, *inner, last = (length(self._moment_at(at) - self._origin) for at in range(0, 101, 25))
-        return [
-            first,
-            *("" if tick in (before, last) else tick for before, tick in pairwise([first, *inner])),
-            last,
-        ]
+        inner = ["" if tick in (before, last) else tick for before, tick in pairwise([first, *inner])]
+        return [first, *inner, last]
 
     def _moment_at(self, place: float) -> datetime:
         index = bisect_right(self._places, place) - 1
@@ -127,11 +174,202 @@ class Scale:
         return self._moments[index] + share * gap
 
 
-def _limit(gaps: list[float]) -> tuple[float, float]:
-    """The length from which gaps are shortened, and what they are shortened to."""
-    total = 0.0
-    for gap in sorted(gaps):
-        if total and gap >= max(LONG_SECONDS, LONG_FACTOR * total):
-            return gap, total / 2
-        total += gap
-    return float("inf"), 0
+class Call(NamedTuple):
+    """A call whose request is queued, or waits for a retry."""
+
+    state: str
+    failed_attempts: int
+    due: datetime
+    # The flow-control key that holds it back
+    key: str
+
+
+def idle_calls(run: WorkflowRun) -> dict[int, Call]:
+    """By the number of their step. No delivery reports on a call's request, so the engine is asked."""
+    live = EngineRun.objects.filter(run_id=run.run_id, ended_at__isnull=True).values("id")
+    messages = EngineMessage.objects.filter(run__in=live, kind=EngineMessage.Kind.CALL, lease="")
+    holder = EngineLine.objects.filter(name=OuterRef("line")).values("held_by")[:1]
+    calls = {}
+    for details, retried, due, held_by in messages.values_list("details", "retried", "due", Subquery(holder)):
+        if step := called_step(details):
+            is_due = due <= clock.now()
+            # A paused queue or workflow is a key too, with a colon in its name.
+            key = held_by if is_due and held_by and ":" not in held_by else ""
+            state = State.QUEUED if is_due else State.RETRYING
+            calls[step.number] = Call(state, retried, to_datetime(due), key)
+    return calls
+
+
+class Value(NamedTuple):
+    """JSON text, or its start. ``name`` is what the URL of the whole calls it."""
+
+    name: str
+    start: str
+    size: int
+
+    @property
+    def is_cut(self) -> bool:
+        return self.size > len(self.start)
+
+    @property
+    def opening(self) -> str:
+        return visible(self.start[:1000])
+
+    @property
+    def tree(self) -> SafeString:
+        return json_tree(values.decode(self.start))
+
+
+class DeliveryRow(NamedTuple):
+    delivery: Delivery
+
+    @property
+    def took(self) -> str:
+        return wording.length(self.delivery.ended_at - self.delivery.started_at)
+
+    @property
+    def when(self) -> str:
+        return moment(self.delivery.started_at)
+
+    @property
+    def purpose(self) -> object:
+        delivery = self.delivery
+        if delivery.step_number and not (self.asked or delivery.outcome == "step-sent"):
+            return _("Attempt %d") % (delivery.retried + 1)
+        return PURPOSES.get(delivery.outcome or delivery.kind) or delivery.outcome or _("Delivery")
+
+    @property
+    def command(self) -> str:
+        return f"python manage.py replay_delivery {self.delivery.pk}"
+
+    @property
+    def asked(self) -> bool:
+        return self.delivery.outcome == "settings-requested"
+
+
+@dataclass
+class StepRow:
+    step: Any
+    run: Any
+    requests: list[DeliveryRow]
+    child: WorkflowRun | None
+    # Where the request of an open call is, if the broker can tell
+    call: Call | None
+    now: datetime
+    # first, inner or last, in a group
+    place: str = ""
+
+    @cached_property
+    def state(self) -> tuple[str, object]:
+        """The step's colour and label. A child that failed shows as failed, though its step succeeded."""
+        step, ending = self.step, self._fields
+        if step.state == State.RUNNING and step.ended_at:
+            return "warning", _("outcome unknown")
+        if self.call and self.call.key:
+            return "queued", _("held")
+        state = self.call.state if self.call else step.state
+        # The records hear that a wait or a sleep was canceled only with the first undo.
+        if self.run.is_canceling and state in (State.WAITING, State.SLEEPING):
+            state = State.CANCELED
+        if step.kind in (history.INVOKE, history.MAP):
+            if ending.get("isFailed") or ending.get("failed"):
+                state = State.FAILED
+            elif ending.get("isCanceled") or ending.get("canceled"):
+                state = State.CANCELED
+        return state, State(state).label
+
+    @property
+    def tags(self) -> list[object]:
+        step, count = self.step, self.children.get("count")
+        kind = _("undo") if self.is_undo else KINDS.get(step.kind, step.kind)
+        ends = self.children.get("ends", ())
+        timed_out = step.kind in history.EVENT_WAITS and self._fields.get("timeout") is True
+        tags = [
+            f"×{step.attempts}" if step.attempts > 1 else "",
+            f"{kind} ×{count:,}" if count else kind,
+            *(f"{n:,} {label}" for state, label, n in ends if state != State.SUCCEEDED),
+            _("timed out") if timed_out else "",
+            self._part_in_race if step.in_race else _("parallel") if self.place else "",
+        ]
+        return [tag for tag in tags if tag]
+
+    @property
+    def is_undo(self) -> bool:
+        """Of the ``Run`` steps, only an undo has a subject, which says why it was needed."""
+        return bool(self.step.kind == history.RUN and self.step.subject)
+
+    @property
+    def subject(self) -> str:
+        return isolated(self.step.subject)
+
+    @property
+    def completed_too_late(self) -> bool:
+        is_late = any(request.delivery.outcome == TOO_LATE for request in self.requests)
+        return self._was_cut_short and is_late and self.step.state == State.SUCCEEDED
+
+    @property
+    def is_carried_over(self) -> bool:
+        step = self.step
+        is_unattempted = step.state == State.SUCCEEDED and not step.attempts
+        return bool(self.run.origin_id and is_unattempted and step.ended_at == step.queued_at)
+
+    @property
+    def answer(self) -> str:
+        """The status of a call's last answer."""
+        found = _CALL_STATUS.match(self.step.output_start) if self.step.kind == history.CALL else None
+        return found[1] if found else ""
+
+    @cached_property
+    def children(self) -> dict[str, Any]:
+        """A map's children: their count, the list's query for them, and their ends unless all succeeded."""
+        count, _space, prefix = self.step.subject.partition(" ")
+        if self.step.kind != history.MAP or not prefix:
+            return {}
+        # Some of a resumed run's children were started by the run that failed.
+        parents = ",".join(str(pk) for pk in (self.run.pk, self.run.origin_id) if pk)
+        ends = [
+            (state, State(state).label, n) for state, n in self._fields.items() if n and state in State.values
+        ]
+        query = urlencode({"parent__in": parents, "run_id__startswith": prefix})
+        return {"count": int(count), "query": query, "ends": [] if self.state[0] == State.SUCCEEDED else ends}
+
+    @property
+    def output(self) -> Value:
+        return Value(str(self.step.number), self.step.output_start, self.step.output_size)
+
+    @property
+    def took(self) -> str:
+        return wording.length((self.step.ended_at or self.now) - self.step.queued_at)
+
+    @property
+    def due(self) -> tuple[str, str] | None:
+        """In how long its sleep, its wait or its pause before a retry ends, and when that is."""
+        due = self.call.due if self.call else self.step.due_at
+        if self.state[0] == State.CANCELED or (self.step.in_race and due != self.step.deadline(self.run)):
+            return None
+        return (wording.length(due - self.now), moment(due)) if due and due > self.now else None
+
+    @cached_property
+    def stretches(self) -> list[Stretch]:
+        attempts = [request.delivery for request in self.requests if not request.asked]
+        return stretches(self.step, attempts, self.now)
+
+    @property
+    def _was_cut_short(self) -> bool:
+        return self.run.state in (WorkflowRun.State.FAILED, WorkflowRun.State.CANCELED)
+
+    @property
+    def _part_in_race(self) -> object:
+        step = self.step
+        if step.state == State.SUCCEEDED:
+            return _("won the race")
+        # The end of a run cancels the members too, with no winner.
+        is_withdrawn = step.ended_at and not (self._was_cut_short and step.ended_at == self.run.ended_at)
+        return _("lost the race") if is_withdrawn else _("race")
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        """The fields of a result that the broker has made, such as a child's ``isFailed``."""
+        is_readable = self.step.kind in history.WAITS and not self.output.is_cut
+        fields = values.decode(self.step.output_start) if is_readable else None
+        return fields if isinstance(fields, dict) else {}
