@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.replaying import fail, steps_named
 from workflow_app import FlowControl, steps
-from workflow_app.management.narration import narrate
+from workflow_app.management.commands.replay_delivery import narrate
 from workflow_app.protocol.history import History
 from workflow_app.replay.checking import Verdict, judge
 from workflow_app.replay.export import BadExport, read_export, write_export

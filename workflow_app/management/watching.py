@@ -1,25 +1,27 @@
-"""Follows runs to their end, doing their work too on the embedded engine."""
+"""Follows runs to their end and tells of their steps. On the embedded engine it does their work too."""
 
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
-from django.db import connections
+from django.utils.text import Truncator
 
 from ..brokers import get_broker
 from ..brokers.features import Feature
-from ..brokers.results import FailedAttempt, RunLog
+from ..brokers.results import FailedAttempt, RunLog, StepLog
 from ..client import Client
 from ..engine.worker.loop import Worker
 from ..exceptions import WorkflowError
-from ..host.database import connection, in_callers_transaction
 from ..models import EngineMessage
+from ..protocol import history, values
+from ..protocol.results import count_children
 from ..reporting.reports import RunState
 from ..views import deliver
-from .step_news import StepNews, step_news
 
 # Runs that are followed at a time
 WINDOW = 100
@@ -30,6 +32,21 @@ EMBEDDED_PAUSE = 0.05
 QSTASH_PAUSE = 1.0
 # Seconds by which QStash's logs may lag
 QSTASH_LAG = 60.0
+PREVIEW_LENGTH = 100
+
+_PAUSES = (*history.SLEEPS, *history.EVENT_WAITS, history.MAP)
+
+
+@dataclass(frozen=True)
+class StepNews:
+    number: int
+    status: str
+    name: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.status:8}  {self.name}" + (f": {self.detail}" if self.detail else "")
+
 
 News = StepNews | FailedAttempt | RunLog
 
@@ -47,13 +64,16 @@ def watch(
     told: dict[str, set[News]] = {}
     ended: list[str] = []
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    lag = _Lag()
+    gone: set[str] = set()
+    next_check = time.monotonic() + QSTASH_LAG
     with _working() as serve:
         window = WINDOW if serve else QSTASH_WINDOW
         while True:
             told.update((run_id, set()) for run_id in islice(queue, window - len(told)))
             if serve:
-                ended = _with_messages(ended)
+                # An ended run is served for as long as it has a failure callback or a child left.
+                left = EngineMessage.objects.filter(root__in=ended).exclude(state=EngineMessage.State.PARKED)
+                ended = list(left.values_list("root", flat=True).distinct())
                 serve([*told, *ended])
             if not told:
                 return
@@ -65,13 +85,16 @@ def watch(
             for run_id, log in logs.items():
                 if ignoring and (run_id, log.created_at) == (ignoring.run_id, ignoring.created_at):
                     continue
-                yield from ((run_id, news) for news in _news(log, told[run_id]))
+                for news in _news(log):
+                    if news not in told[run_id]:
+                        told[run_id].add(news)
+                        yield run_id, news
                 if log.state is not RunState.RUNNING:
                     del told[run_id]
                     ended.append(run_id)
                     yield run_id, log
-            if not serve:
-                lag.check(list(told))
+            if not serve and time.monotonic() >= next_check:
+                gone, next_check = _gone_from_qstash(told, gone), time.monotonic() + QSTASH_LAG
             if told:
                 now = time.monotonic()
                 if now >= deadline:
@@ -81,44 +104,14 @@ def watch(
                 time.sleep(min(pause, deadline - now))
 
 
-class _Lag:
-    """Ends the wait for a run that is not live on QStash, and whose end its logs never show."""
-
-    def __init__(self) -> None:
-        self._next_check = time.monotonic() + QSTASH_LAG
-        self._over: set[str] = set()
-
-    def check(self, run_ids: list[str]) -> None:
-        if time.monotonic() < self._next_check:
-            return
-        if lost := self._over.intersection(run_ids):
-            raise WorkflowError(
-                f"Run {min(lost)} is not live on QStash, and its logs do not say how it ended. "
-                "If the id was used a short while ago, QStash may have dropped the trigger as a duplicate."
-            )
-        self._over = {run_id for run_id in run_ids if get_broker().history(run_id) is None}
-        self._next_check = time.monotonic() + QSTASH_LAG
-
-
-def hides_new_runs() -> bool:
-    """Whether an open transaction would keep a run that is triggered now from whoever is to serve it."""
-    if Feature.LOCAL_RUNS.is_active and connection().in_atomic_block:
-        return True
-    return any(map(in_callers_transaction, connections.all(initialized_only=True)))
-
-
-def _news(log: RunLog, told: set[News]) -> Iterator[News]:
-    everything: list[News] = [*step_news(log), *log.failed_attempts]
-    for news in everything:
-        if news not in told:
-            told.add(news)
-            yield news
-
-
-def _with_messages(run_ids: list[str]) -> list[str]:
-    """The ended runs that still have a failure callback or a child to be served."""
-    messages = EngineMessage.objects.filter(root__in=run_ids).exclude(state=EngineMessage.State.PARKED)
-    return list(messages.values_list("root", flat=True).distinct())
+def _gone_from_qstash(run_ids: Collection[str], gone_before: set[str]) -> set[str]:
+    """The runs that are not live. One that was gone a lag ago, and still has no end in the logs, is lost."""
+    if lost := gone_before.intersection(run_ids):
+        raise WorkflowError(
+            f"Run {min(lost)} is not live on QStash, and its logs do not say how it ended. "
+            "If the id was used a short while ago, QStash may have dropped the trigger as a duplicate."
+        )
+    return {run_id for run_id in run_ids if get_broker().history(run_id) is None}
 
 
 @contextmanager
@@ -145,3 +138,42 @@ def _working() -> Iterator[Callable[[list[str]], None] | None]:
         worker.stop_when_idle()  # a failed run's on_failure is still to come
     finally:
         thread.join()
+
+
+def _news(log: RunLog) -> Iterator[News]:
+    """The steps that have finished, those for which the run stands still, and the failed attempts."""
+    for step in log.steps:
+        if step.state == "succeeded":
+            yield StepNews(step.number, "done", step.name, _outcome(step))
+        elif step.state == "failed" and step.kind == history.RUN and isinstance(step.output, dict):
+            error = f"{step.output.get('type')}: {step.output.get('message')}"
+            yield StepNews(step.number, "caught", step.name, error)
+        elif step.state == "running" and step.kind in _PAUSES:
+            event = f"for event {step.event_id!r}" if step.kind == history.WAIT and step.event_id else ""
+            yield StepNews(step.number, str(step.pending_state), step.name, event)
+    yield from log.failed_attempts
+
+
+def _outcome(step: StepLog) -> str:
+    output = step.output
+    if step.entry.timed_out:
+        return "timed out"
+    if step.kind == history.CALL and isinstance(output, dict):
+        return f"status {output.get('status')}"
+    if step.kind == history.INVOKE and isinstance(output, dict):
+        if output.get("isFailed") or output.get("isCanceled"):
+            return "the child failed" if output.get("isFailed") else "the child was canceled"
+        body = output.get("body")
+        return preview(values.decode(body) if isinstance(body, str) else body)
+    if step.kind == history.MAP:
+        return ", ".join(f"{count:,} {state}" for state, count in count_children(output).items() if count)
+    if step.kind == history.CREATE_WEBHOOK and isinstance(output, dict):
+        return str(output.get("webhookUrl", ""))
+    return "" if step.kind in (history.NOTIFY, history.WAIT_FOR_WEBHOOK) else preview(output)
+
+
+def preview(value: Any) -> str:
+    if value is None:
+        return ""
+    # Cut first, since Truncator would go through all of a large value.
+    return Truncator(values.dumps(value)[: 10 * PREVIEW_LENGTH]).chars(PREVIEW_LENGTH)

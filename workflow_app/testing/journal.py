@@ -13,7 +13,7 @@ from ..execution.steps.base import Step as Declaration
 from ..models import EngineMessage, EngineRun
 from ..protocol.history import CALL, SLEEPS, StepEntry
 from ..protocol.settings import StepSettings
-from ..reporting.reports import DeliveryReport, RunState, StepReport, StepState
+from ..reporting.reports import RunState, StepReport, StepState
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class RunTrace:
     steps: dict[int, StepTrace] = field(default_factory=dict)
     requests: int = 0
     warnings: list[str] = field(default_factory=list)
-    # Of the last attempt that failed
+    # What the last failed attempt raised
     exception: BaseException | None = None
 
     def step(self, report: StepReport) -> StepTrace:
@@ -73,10 +73,10 @@ class Journal:
         if run.id not in self._traces:
             # A resumed run has the steps of the one that it continues, but made none of their attempts.
             origin = EngineRun.objects.filter(resumed_as=run.id).first()
-            steps = self.trace(origin).steps if origin else {}
-            self._traces[run.id] = RunTrace(
-                {number: StepTrace(_resumed(each.report), each.declaration) for number, each in steps.items()}
-            )
+            trace = self._traces[run.id] = RunTrace()
+            for each in self.trace(origin).steps.values() if origin else ():
+                state = StepState.QUEUED if each.report.state is StepState.FAILED else each.report.state
+                trace.step(replace(each.report, state=state)).declaration = each.declaration
         return self._traces[run.id]
 
     def note(self, delivered: Delivered, executed: list[Declaration[Any]]) -> None:
@@ -94,19 +94,30 @@ class Journal:
             run.exception = report.exception
         for member, declaration in zip_longest(report.planned, executed if report.planned else []):
             run.step(member).declaration = declaration
-        if report.step:
-            _note_step(run.step(report.step), report, next(iter(executed), None), at)
+        if not report.step:
+            return
+        step = run.step(report.step)
+        if report.decision:
+            step.decisions.append(report.decision.action.value)
+        if executed:
+            step.declaration = executed[0]
+            # A call's attempts are its requests, and not the delivery that hands it to the broker.
+            if not (executed[0].kind == CALL and report.step.state is StepState.WAITING):
+                step.attempts.append(Attempt(at, None if report.answer.ok else report.exception))
+                step.settings = report.request.configuration
 
     def steps(self, run: EngineRun) -> list[Step]:
         history = load_history(run)
         queue = EngineMessage.objects.filter(run=run.id, kind=EngineMessage.Kind.DELIVERY)
         undelivered = set(queue.values_list("position", flat=True))
+        if run.state == RunState.CANCELED:  # which has deleted the message of its last entry
+            undelivered.add(run.entry_count - 1)
         steps = []
         for number, trace in sorted(self.trace(run).steps.items()):
             entry = history.result(number)
             # A sleep's result is written at once, and delivered when the sleep is over.
             is_asleep = trace.report.state is StepState.SLEEPING and trace.report.kind in SLEEPS
-            if entry and is_asleep and (entry.position in undelivered or _canceled_in(run, entry)):
+            if entry and is_asleep and entry.position in undelivered:
                 entry = None
             steps.append(_read(trace, entry, run))
         return steps
@@ -116,26 +127,6 @@ def called_step(message: EngineMessage) -> int:
     """The number of the call whose request this is, or 0."""
     step = formats.called_step(message.details) if message.kind == EngineMessage.Kind.CALL else None
     return step.number if step else 0
-
-
-def _canceled_in(run: EngineRun, entry: StepEntry) -> bool:
-    return run.state == RunState.CANCELED and entry.position == run.entry_count - 1
-
-
-def _resumed(report: StepReport) -> StepReport:
-    return replace(report, state=StepState.QUEUED) if report.state is StepState.FAILED else report
-
-
-def _note_step(
-    step: StepTrace, report: DeliveryReport, executed: Declaration[Any] | None, at: datetime
-) -> None:
-    if report.decision:
-        step.decisions.append(report.decision.action.value)
-    if executed:
-        step.declaration = executed
-    if executed and not (executed.kind == CALL and step.report.state is StepState.WAITING):
-        step.attempts.append(Attempt(at, None if report.answer.ok else report.exception))
-        step.settings = report.request.configuration
 
 
 def _read(trace: StepTrace, entry: StepEntry | None, run: EngineRun) -> Step:

@@ -4,6 +4,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
+from .. import steps
 from ..brokers.features import Feature
 from ..codecs import chain
 from ..conf import conf
@@ -14,28 +15,16 @@ from ..protocol import values
 from ..protocol.callbacks import Callback, listed_headers
 from ..protocol.commands import Contender
 from ..protocol.history import NOTIFY, StepEntry, to_base64
-from ..steps import (
-    Call,
-    CallResult,
-    CreateWebhook,
-    EventResult,
-    Invoke,
-    InvokeResult,
-    Run,
-    WaitForEvent,
-    WaitForWebhook,
-    Webhook,
-    WebhookRequest,
-    WebhookResult,
-)
 from .errors import WorkflowTestError
 
+# What an error calls the value of a stub
+_VALUE = "The test's value"
 _HOW_IT_FAILS: dict[type, str] = {
-    Call: "CallResult(503, {}, body)",
-    Invoke: "InvokeResult(None, is_failed=True, is_canceled=False)",
+    steps.Call: "CallResult(503, {}, body)",
+    steps.Invoke: "InvokeResult(None, is_failed=True, is_canceled=False)",
     Map: "InvokeResult(None, is_failed=True, is_canceled=False) for each child, in a list",
-    WaitForEvent: "EventResult(None, timeout=True)",
-    WaitForWebhook: "WebhookResult(timeout=True, request=None)",
+    steps.WaitForEvent: "EventResult(None, timeout=True)",
+    steps.WaitForWebhook: "WebhookResult(timeout=True, request=None)",
 }
 
 
@@ -45,7 +34,7 @@ class Stub:
     returns: object
     raises: BaseException | type[BaseException] | None
     times: int | None
-    # Of the only workflow that it applies to
+    # The path of the only workflow that it applies to
     path: str | None
     optional: bool
     uses: int = 0
@@ -79,7 +68,7 @@ class Stubs:
         for stub in counted[:1] or lasting[-1:]:
             stub.uses += 1
             return _stand_in(step, stub)
-        if isinstance(step, CreateWebhook) and Feature.HOSTED_WEBHOOKS.is_configured:
+        if isinstance(step, steps.CreateWebhook) and Feature.HOSTED_WEBHOOKS.is_configured:
             return _WebhookOnQStash(step.name)
         return step
 
@@ -93,7 +82,7 @@ class Stubs:
 
 
 def _stand_in(step: Step[Any], stub: Stub) -> Step[Any]:
-    if isinstance(step, Run):
+    if isinstance(step, steps.Run):
         # Only the function changes: retries, catch= and atomic= stay real.
         stand_in = copy(step)
         stand_in.function = stub
@@ -115,7 +104,7 @@ class _Answered(LocalStep[Any]):
         self.kind = step.kind
         self.defers_result = isinstance(step, LocalStep) and step.defers_result
         self._step = step
-        self._timed_out = isinstance(value, EventResult | WebhookResult) and value.timeout
+        self._timed_out = isinstance(value, steps.EventResult | steps.WebhookResult) and value.timeout
         self._out = None if self._timed_out else _write(step, value)
 
     def details(self) -> dict[str, Any]:
@@ -131,7 +120,7 @@ class _Answered(LocalStep[Any]):
         return self._step.read(entry)
 
 
-class _WebhookOnQStash(CreateWebhook):
+class _WebhookOnQStash(steps.CreateWebhook):
     """QStash hosts webhooks itself, so such a project has not mounted the engine's URLs."""
 
     def perform(self, attempt: Attempt) -> str:
@@ -142,10 +131,10 @@ class _WebhookOnQStash(CreateWebhook):
 
 def _write(step: Step[Any], value: object) -> str | None:
     """``value`` as the ``out`` of this kind of step."""
-    if isinstance(step, Call):
-        call = value if isinstance(value, CallResult) else CallResult(200, {}, value)
+    if isinstance(step, steps.Call):
+        call = value if isinstance(value, steps.CallResult) else steps.CallResult(200, {}, value)
         return call_out(Callback(call.status, listed_headers(call.header), as_body(call.body), b"", 0, 0, ""))
-    if isinstance(step, Invoke):
+    if isinstance(step, steps.Invoke):
         return values.dumps(_ending(value))
     if isinstance(step, Map):
         if not (isinstance(value, list | tuple) and len(value) == len(step.payloads)):
@@ -153,19 +142,16 @@ def _write(step: Step[Any], value: object) -> str | None:
                 f"Stub step {step.name!r} with a list of {len(step.payloads):,} results, one a payload."
             )
         return values.dumps([_ending(each) for each in value])
-    if isinstance(step, WaitForEvent):
-        return to_base64(
-            chain.write_event(
-                value.event_data if isinstance(value, EventResult) else value, "The test's value"
-            )
-        )
-    if isinstance(step, WaitForWebhook):
-        request = value.request if isinstance(value, WebhookResult) else None
-        request = request or WebhookRequest("POST", {}, as_body(value))
+    if isinstance(step, steps.WaitForEvent):
+        data = value.event_data if isinstance(value, steps.EventResult) else value
+        return to_base64(chain.write_event(data, _VALUE))
+    if isinstance(step, steps.WaitForWebhook):
+        request = value.request if isinstance(value, steps.WebhookResult) else None
+        request = request or steps.WebhookRequest("POST", {}, as_body(value))
         fields = {"method": request.method, "header": dict(request.headers), "body": to_base64(request.body)}
         return to_base64(values.dumps({**fields, "proto": "https", "host": "", "url": "/"}).encode())
-    if isinstance(step, CreateWebhook):
-        if not isinstance(value, Webhook):
+    if isinstance(step, steps.CreateWebhook):
+        if not isinstance(value, steps.Webhook):
             raise WorkflowTestError(f"Stub step {step.name!r} with returns=steps.Webhook(url, event_id).")
         return values.dumps({"webhookUrl": value.url, "eventId": value.event_id})
     if value is not None:
@@ -176,20 +162,13 @@ def _write(step: Step[Any], value: object) -> str | None:
 
 
 def _ending(value: object) -> dict[str, Any]:
-    child = value if isinstance(value, InvokeResult) else InvokeResult(value, False, False)
-    return {
-        "body": chain.write(child.body, "The test's value", "result"),
-        "isFailed": child.is_failed,
-        "isCanceled": child.is_canceled,
-    }
+    child = value if isinstance(value, steps.InvokeResult) else steps.InvokeResult(value, False, False)
+    body = chain.write(child.body, _VALUE, "result")
+    return {"body": body, "isFailed": child.is_failed, "isCanceled": child.is_canceled}
 
 
 def as_body(value: object) -> bytes:
     """Text and bytes as they are, nothing as nothing, and anything else as JSON."""
     if value is None or isinstance(value, bytes):
         return value or b""
-    return (value if isinstance(value, str) else _json(value)).encode()
-
-
-def _json(value: object) -> str:
-    return values.encode(value, "The test's value", conf.MAX_MESSAGE_SIZE)
+    return (value if isinstance(value, str) else values.encode(value, _VALUE, conf.MAX_MESSAGE_SIZE)).encode()

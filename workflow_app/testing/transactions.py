@@ -30,7 +30,7 @@ class Savepoints:
             yield
 
     def run_commit_callbacks(self) -> None:
-        """Those that were registered since, and those that they register in turn."""
+        """Run the ``on_commit`` callbacks of this delivery, and those that they register in turn."""
         for database, earlier in self._earlier_callbacks:
             while len(database.run_on_commit) > earlier:
                 _, callback, robust = database.run_on_commit.pop(earlier)

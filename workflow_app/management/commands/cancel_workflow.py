@@ -4,7 +4,7 @@ from django.core.management.base import CommandError, CommandParser
 
 from ...client import Client
 from ...protocol.names import full_run_id
-from ..bulk import BulkCommand
+from ..base import BulkCommand
 
 
 class Command(BulkCommand):

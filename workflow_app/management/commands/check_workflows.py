@@ -5,11 +5,11 @@ from django.db import DatabaseError
 
 from ...exceptions import BrokerError
 from ...protocol import headers as h
-from ...replay.checking import Check, Finding, Findings, Problem, Verdict
+from ...replay.checking import Check, Finding, Findings, Verdict
 from ...replay.export import BadExport
 from ...replay.live import live_records
 from ..base import WorkflowCommand, add_missing_headers
-from ..exports import find_exports, open_export
+from ..inputs import find_exports, open_export
 
 WOULD_BREAK, NOT_EXAMINED = 1, 2
 
@@ -43,9 +43,10 @@ class Command(WorkflowCommand):
         check.headers = h.check_headers(dict(options["header"]))
         try:
             if exports:
-                self._examine_files(check, find_exports(exports), shown)
+                for name in self.progress("file", find_exports(exports), shown=shown):
+                    self._examine_file(name)
             else:
-                with self.progress("run", live_records().count(), shown=shown) as bar:
+                with self.progress("run", total=live_records().count(), shown=shown) as bar:
                     check.examine_live_runs(bar.update)
         except BrokerError as error:
             if not check.count(Verdict.BREAKS):
@@ -61,14 +62,11 @@ class Command(WorkflowCommand):
             raise CommandError(f"{_runs(unexamined)} could not be examined.")
         self.say(f"{_runs(check.count(Verdict.SAFE))} checked. None would break.", self.style.SUCCESS)
 
-    def _examine_files(self, check: Check, names: list[str], shown: bool) -> None:
-        with self.progress("file", len(names), shown=shown) as bar:
-            for name in names:
-                try:
-                    check.examine(open_export(name), name)
-                except BadExport as error:
-                    check.note("(unreadable files)", name, Finding(Verdict.UNEXAMINED, str(error)))
-                bar.update()
+    def _examine_file(self, name: str) -> None:
+        try:
+            self._check.examine(open_export(name), name)
+        except BadExport as error:
+            self._check.note("(unreadable files)", name, Finding(Verdict.UNEXAMINED, str(error)))
 
     def _show(self, workflow: str, findings: Findings) -> None:
         counts = ", ".join(
@@ -78,14 +76,11 @@ class Command(WorkflowCommand):
         for problem in findings.problems.values():
             verdict = problem.finding.verdict
             style = self.style.ERROR if verdict is Verdict.BREAKS else self.style.WARNING
-            self.say(f"  {_runs(problem.count)} {verdict.value}: {_examples(problem)}", style)
+            rest = problem.count - len(problem.examples)
+            examples = ", ".join(problem.examples) + (f" and {rest:,} more" if rest else "")
+            self.say(f"  {_runs(problem.count)} {verdict.value}: {examples}", style)
             self.say(f"    {problem.finding.message}")
 
 
 def _runs(count: int) -> str:
     return f"{count:,} run{'' if count == 1 else 's'}"
-
-
-def _examples(problem: Problem) -> str:
-    rest = problem.count - len(problem.examples)
-    return ", ".join(problem.examples) + (f" and {rest:,} more" if rest else "")

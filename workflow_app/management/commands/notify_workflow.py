@@ -9,7 +9,7 @@ from ...protocol.names import full_run_id
 from ...reporting.reports import RunState
 from ...status.wording import not_woken
 from ..base import WorkflowCommand, accept_any_order
-from ..payloads import parse_json
+from ..inputs import parse_json
 
 
 class Command(WorkflowCommand):

@@ -1,15 +1,34 @@
 import pdb
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
+from ...codecs import chain, texts
+from ...exceptions import DivergenceError
+from ...models import StepConfigDecision
 from ...protocol import headers as h
-from ...replay.recordings import Recording, load_delivery, load_run
-from ...replay.replayer import replay
+from ...protocol.decision import Action
+from ...protocol.requests import Kind
+from ...replay.recordings import RecordedDelivery, Recording, load_delivery, load_run
+from ...replay.replayer import NOT_YET_MADE, Replay, Treatment, replay
+from ...replay.wording import shorten, users_traceback, with_location
+from ...reporting.reports import DeliveryReport
 from ..base import WorkflowCommand, add_missing_headers, argument, positive
-from ..exports import open_export
-from ..narration import heading, narrate
+from ..inputs import open_export
+
+Line = tuple[str, str]
+
+SHOWN_STEPS = 8
+SHOWN_ERROR_LENGTH = 1000
+
+_ACTIONS = {
+    Action.EXECUTE: "executes",
+    Action.ASK: "asks for its settings",
+    Action.WARN: "executes with a warning",
+    Action.FAIL: "fails in strict mode",
+}
 
 
 class Command(WorkflowCommand):
@@ -42,7 +61,7 @@ class Command(WorkflowCommand):
         diverged = total = 0
         for each in replays:
             self.say("")
-            self.say(heading(each.delivery), self.style.MIGRATE_HEADING)
+            self.say(_heading(each.delivery), self.style.MIGRATE_HEADING)
             for label, text in narrate(each):
                 self.say(f"  {label:<15}{text}", self.style.ERROR if label == "Diverges" else None)
             total, diverged = total + 1, diverged + each.diverges
@@ -64,3 +83,67 @@ def _choose(delivery_id: str | None, run_id: str | None, file: str | None, only:
     if chosen := [delivery for delivery in recording.deliveries if delivery.id == only]:
         return replace(recording, deliveries=chosen)
     raise CommandError(f"Run {recording.run_id} has no delivery {only}. Leave --only out to see them all.")
+
+
+def _heading(delivery: RecordedDelivery) -> str:
+    if delivery is NOT_YET_MADE:
+        return "First delivery, not made yet"
+    kind = "" if delivery.kind == Kind.DELIVERY else f" ({delivery.kind.replace('_', ' ')})"
+    attempt = f", attempt {delivery.retried + 1}" if delivery.retried else ""
+    return f"Delivery {delivery.id}{kind}{attempt}, {delivery.started_at}"
+
+
+def narrate(replay: Replay) -> Iterator[Line]:
+    """Labelled lines on what today's code does, beside what happened at the time."""
+    report = replay.report
+    if names := [repr(step.name) for step in replay.replayed]:
+        if len(names) > SHOWN_STEPS + 1:
+            names = [f"{len(names) - SHOWN_STEPS:,} earlier steps", *names[-SHOWN_STEPS:]]
+        yield "Replayed", ", ".join(names)
+    if report and (step := report.step):
+        group = f" in a group of {step.group_size}" if step.group_size > 1 else ""
+        reached = f"step {step.number}, {step.kind} {step.name!r}{group}"
+        yield "Reached", with_location(reached, replay.location)
+    if report and (decision := report.decision):
+        differs = f"It wants {decision.wanted}, but has {decision.effective}."
+        detail = differs if decision.differing else f"It has what it wants: {decision.wanted}."
+        yield "Settings", f"The step {_ACTIONS[decision.action]}. {detail}"
+    if replay.treatment is not Treatment.NONE:
+        is_callback = replay.delivery.kind == Kind.FAILURE_CALLBACK
+        yield "on_failure" if is_callback else "Function", replay.treatment.value
+    if report:
+        yield from _outcome(replay, report)
+    if replay.remark:
+        yield "Note", replay.remark
+    if replay.delivery is not NOT_YET_MADE:
+        yield "At the time", _at_the_time(replay.delivery)
+
+
+def _outcome(replay: Replay, report: DeliveryReport) -> Iterator[Line]:
+    error = report.exception
+    if report.step and report.step.out is not None:
+        yield "Result", shorten(chain.opened(report.step.out))
+    if isinstance(error, DivergenceError):
+        yield "Diverges", with_location(f"at step {error.position}", error.location)
+        yield "  expected", error.expected
+        yield "  found", error.found
+    elif not report.answer.ok:
+        label = "Diverges" if replay.diverges else "Raises"
+        yield label, shorten(texts.reveal(str(report.answer.error)), SHOWN_ERROR_LENGTH)
+        if error:
+            yield from (("", line) for line in users_traceback(error))
+    for index, text in enumerate(replay.would_publish):
+        yield "" if index else "Would publish", text
+    if report.answer.ok and not replay.would_publish:
+        is_unknown = replay.treatment is Treatment.SKIPPED
+        yield "Would publish", "its result, if it returned one" if is_unknown else "nothing"
+
+
+def _at_the_time(delivery: RecordedDelivery) -> str:
+    parts = []
+    if delivery.step_number:
+        parts.append(f"reached step {delivery.step_number}, {delivery.step_name!r}")
+    if delivery.decision in StepConfigDecision.Action.values:
+        parts.append(str(StepConfigDecision.Action(delivery.decision).label))
+    detail = shorten(texts.reveal(delivery.error), SHOWN_ERROR_LENGTH) or delivery.outcome.replace("-", " ")
+    return "; ".join([*parts, f"answered {delivery.status}" + (f", {detail}" if detail else "")])

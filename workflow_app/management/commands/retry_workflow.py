@@ -6,12 +6,11 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 
 from ...brokers.features import Feature
-from ...brokers.results import RunLog
 from ...client import Client
 from ...exceptions import BrokerError, WorkflowError
 from ...protocol.names import full_run_id
 from ...reporting.reports import RunState
-from ..bulk import BulkCommand
+from ..base import BulkCommand
 
 
 class Command(BulkCommand):
@@ -67,10 +66,8 @@ class Command(BulkCommand):
         except BrokerError as error:
             if error.status != 404 or not has_looked:
                 raise
-            raise CommandError(_why_not(log, full_run_id(run_id))) from error
-
-
-def _why_not(log: RunLog | None, run_id: str) -> str:
-    if log is None:
-        return f"No run has the id {run_id}. `manage.py workflow_runs --state failed` lists the failed ones."
-    return f"Run {run_id} was retried or discarded already. A retry goes on under a new id."
+            if log is None:
+                hint = "`manage.py workflow_runs --state failed` lists the failed ones."
+                raise CommandError(f"No run has the id {full_run_id(run_id)}. {hint}") from error
+            hint = "A retry goes on under a new id."
+            raise CommandError(f"Run {log.run_id} was retried or discarded already. {hint}") from error

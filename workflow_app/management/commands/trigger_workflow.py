@@ -4,22 +4,23 @@ from contextlib import closing, contextmanager
 from typing import Any, cast
 
 from django.core.management.base import CommandError, CommandParser
+from django.db import connections
 
 from ...brokers.features import Feature
 from ...brokers.results import FailedAttempt, RunLog
 from ...client import Client
 from ...exceptions import BrokerError
 from ...host import targets
+from ...host.database import connection, in_callers_transaction
 from ...protocol import values
-from ...protocol.durations import format_duration, to_seconds
+from ...protocol.durations import format_duration
 from ...protocol.names import RunId
 from ...protocol.options import Debounce
 from ...protocol.settings import FlowControl
 from ...reporting.reports import RunState
-from ..base import WorkflowCommand, accept_any_order, argument, header, moment
-from ..payloads import parse_json, read_payloads
-from ..step_news import StepNews
-from ..watching import hides_new_runs, watch
+from ..base import DURATION, WorkflowCommand, accept_any_order, argument, header, moment
+from ..inputs import parse_json, read_payloads
+from ..watching import StepNews, watch
 
 _SETTINGS = ("retries", "retry_delay", "queue", "priority", "fairness_key")
 _PASSED_ON = (*_SETTINGS, "label", "delay", "not_before", "unique_for", "run_timeout")
@@ -31,7 +32,6 @@ class Command(WorkflowCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         accept_any_order(parser)
         add = parser.add_argument
-        duration: dict[str, Any] = {"type": argument(to_seconds), "metavar": "DURATION"}
         add(
             "target", nargs="?", type=str.strip, help="The workflow's URL name or dotted path, or a full URL."
         )
@@ -39,17 +39,17 @@ class Command(WorkflowCommand):
         add("--payload-file", metavar="FILE", help="One JSON value, or JSON Lines: a run each. - is stdin.")
         add("--run-id", type=str.strip, help="The run's id. While it is live, no second run starts.")
         add("--wait", action="store_true", help="Show steps as they finish, and exit 0 only on success.")
-        add("--timeout", **duration, help="Give --wait up after this.")
+        add("--timeout", **DURATION, help="Give --wait up after this.")
         add("--json", action="store_true", help="Print one JSON object for each run.")
         add("--label", type=str.strip, action="append", help="A label to find the run by. Can be repeated.")
         add("--header", type=argument(header), action="append", help="'Name: value'. Can be repeated.")
-        add("--delay", **duration, help="Start after this, such as 10m.")
+        add("--delay", **DURATION, help="Start after this, such as 10m.")
         add("--not-before", type=argument(moment), metavar="WHEN", help="An ISO 8601 time, or Unix seconds.")
-        add("--unique-for", **duration, help="Keep --run-id taken this long, also once the run has ended.")
-        add("--run-timeout", **duration, help="Fail the run if it has not ended after this.")
+        add("--unique-for", **DURATION, help="Keep --run-id taken this long, also once the run has ended.")
+        add("--run-timeout", **DURATION, help="Fail the run if it has not ended after this.")
         add("--debounce-key", type=str.strip, metavar="KEY", help="Triggers with this key make one run.")
-        add("--debounce", **duration, help="It starts once the key has been quiet for this long.")
-        add("--max-wait", **duration, help="Or this long after the key's first trigger.")
+        add("--debounce", **DURATION, help="It starts once the key has been quiet for this long.")
+        add("--max-wait", **DURATION, help="Or this long after the key's first trigger.")
         add("--retries", type=int, metavar="N", help="Retries for each step that has none of its own.")
         add("--retry-delay", metavar="EXPRESSION", help="In milliseconds, such as '1000 * pow(2, retried)'.")
         add("--queue", type=str.strip, help="The queue of each step that has none of its own.")
@@ -58,19 +58,19 @@ class Command(WorkflowCommand):
         add("--flow-key", "--flow-control-key", type=str.strip, metavar="KEY", help="The flow-control key.")
         add("--parallelism", type=int, default=0, metavar="N", help="Deliveries at once under the key.")
         add("--rate", type=int, default=0, metavar="N", help="Deliveries that start under the key a period.")
-        add("--period", **duration, help="Of the rate. By default 1s.")
+        add("--period", **DURATION, help="Of the rate. By default 1s.")
 
     def handle(self, *args: Any, **options: Any) -> None:
         _check_usage(options)
         payloads, flow_control, client = _payloads(options), _flow_control(options), Client()
         run_id = options["run_id"]
         try:
-            namesake = None if run_id is None else next(client.logs(run_id), None)
+            earlier = None if run_id is None else next(client.logs(run_id), None)
         except BrokerError:  # QStash keeps its logs apart, and only waiting depends on them
             if options["wait"]:
                 raise
-            namesake = None
-        with self.progress("run", len(payloads)) as bar:
+            earlier = None
+        with self.progress("run", total=len(payloads)) as bar:
             run_ids = client.trigger_many(
                 options["target"],
                 payloads,
@@ -84,8 +84,8 @@ class Command(WorkflowCommand):
         if options["payload_file"] and len(payloads) == 1 and isinstance(payloads[0], list):
             self.note("The file's list is the payload of one run. For a run each, write one value a line.")
         run_ids = list(dict.fromkeys(run_ids))
-        was_live = namesake is not None and namesake.state is RunState.RUNNING
-        # QStash may drop a trigger whose namesake has just ended, whose result is not the one wanted.
+        was_live = earlier is not None and earlier.state is RunState.RUNNING
+        # QStash may drop a trigger whose id has just ended, but that run's result is not the one wanted.
         was_taken = was_live or (cast(RunId, run_ids[0]).created is False and Feature.UNIQUE_FOR.is_active)
         if was_live:
             self.note(f"{run_ids[0]} is live already, so no second run starts.")
@@ -94,7 +94,7 @@ class Command(WorkflowCommand):
         elif was_taken:
             self.note(f"The id {run_ids[0]} is taken, so no second run starts.")
         if options["wait"]:
-            self._wait(run_ids, None if was_taken else namesake, options["timeout"], as_json=options["json"])
+            self._wait(run_ids, None if was_taken else earlier, options["timeout"], as_json=options["json"])
             return
         for run_id in run_ids:
             self.say_json({"run_id": run_id}) if options["json"] else self.say(run_id)
@@ -102,7 +102,7 @@ class Command(WorkflowCommand):
             self.note_missing_worker()
 
     def _wait(
-        self, run_ids: list[str], namesake: RunLog | None, timeout: float | None, *, as_json: bool
+        self, run_ids: list[str], earlier: RunLog | None, timeout: float | None, *, as_json: bool
     ) -> None:
         shows_steps = len(run_ids) == 1 and not as_json
         if shows_steps:
@@ -110,9 +110,9 @@ class Command(WorkflowCommand):
         endings: list[RunState] = []
         try:
             with (
-                self.progress("run", len(run_ids), shown=len(run_ids) > 1) as bar,
+                self.progress("run", total=len(run_ids), shown=len(run_ids) > 1) as bar,
                 _failures_shown_once(run_ids),
-                closing(watch(run_ids, ignoring=namesake, timeout=timeout)) as watched,
+                closing(watch(run_ids, ignoring=earlier, timeout=timeout)) as watched,
             ):
                 for _, news in watched:
                     if isinstance(news, RunLog):
@@ -164,7 +164,9 @@ def _check_usage(options: dict[str, Any]) -> None:
         raise CommandError("Give --delay or --not-before, not both.")
     if options["timeout"] is not None and not options["wait"]:
         raise CommandError("--timeout limits --wait. Add that, or leave it out.")
-    if options["wait"] and hides_new_runs():
+    in_transaction = any(map(in_callers_transaction, connections.all(initialized_only=True)))
+    in_transaction |= Feature.LOCAL_RUNS.is_active and connection().in_atomic_block
+    if options["wait"] and in_transaction:
         raise CommandError(
             "--wait cannot be used inside a transaction, since the run starts only when that commits. "
             "In a test, use workflow_app.testing."
@@ -207,7 +209,7 @@ def _debounce(options: dict[str, Any]) -> Debounce | None:
 
 @contextmanager
 def _failures_shown_once(run_ids: list[str]) -> Iterator[None]:
-    """Where logging is not set up, have it print only what the command does not: a child's errors, say."""
+    """Where logging is not set up, print only the errors that the command does not, such as a child's."""
     logger, handler, own = logging.getLogger("workflow_app"), logging.StreamHandler(), set(run_ids)
     handler.addFilter(
         lambda record: getattr(record, "run_id", None) not in own or "on_failure" in record.getMessage()

@@ -6,9 +6,8 @@ from django.core.management.base import CommandError, CommandParser
 from ...brokers.queues import Queue
 from ...brokers.results import FlowKey
 from ...client import Client
-from ...protocol.durations import to_seconds
 from ...status import wording
-from ..base import WorkflowCommand, accept_any_order, argument
+from ..base import DURATION, WorkflowCommand, accept_any_order
 
 _TARGETS, _LIMITS = ("key", "queue", "workflow"), ("parallelism", "rate", "period")
 
@@ -28,16 +27,15 @@ class Command(WorkflowCommand):
         add("--workflow", type=str.strip, metavar="TARGET", help="The workflow to pause or unpause.")
         add("--parallelism", type=int, metavar="N", help="For limit: deliveries at once.")
         add("--rate", type=int, metavar="N", help="For limit: deliveries that start in a period.")
-        add("--period", type=argument(to_seconds), metavar="DURATION", help="For limit: the rate's period.")
+        add("--period", **DURATION, help="For limit: the rate's period.")
         add("--json", action="store_true", help="List one JSON object a line.")
 
     def handle(self, *args: Any, **options: Any) -> None:
         if options["name"] is not None and options["key"] is not None:
             raise CommandError("Give the key once: by itself, or after --key.")
         options["key"] = options["key"] if options["name"] is None else options["name"]
-        targets, limits = (
-            {n: options[n] for n in names if options[n] is not None} for names in (_TARGETS, _LIMITS)
-        )
+        targets = {name: options[name] for name in _TARGETS if options[name] is not None}
+        limits = {name: options[name] for name in _LIMITS if options[name] is not None}
         action = options["action"]
         if limits and action != "limit":
             raise CommandError("--parallelism, --rate and --period go with the action limit.")
@@ -45,29 +43,22 @@ class Command(WorkflowCommand):
             if targets:
                 raise CommandError("Say what to do with it: pause, unpause, limit or reset.")
             self._list(as_json=options["json"])
-        elif action in ("pause", "unpause"):
-            self._pause(targets, is_paused=action == "pause")
-        elif list(targets) != ["key"]:
+            return
+        if action in ("limit", "reset") and list(targets) != ["key"]:
             raise CommandError(f"{action} takes a flow-control key, and no queue or workflow.")
-        else:
-            self._limit(targets["key"], limits if action == "limit" else None)
-
-    def _pause(self, targets: dict[str, str], *, is_paused: bool) -> None:
         if len(targets) != 1:
             raise CommandError("Give one of a key, --queue and --workflow.")
-        [(kind, name)], client = targets.items(), Client()
+        [(kind, name)] = targets.items()
         self._note_if_unknown(kind, name)
-        (client.pause if is_paused else client.unpause)(**targets)
-        self.say(f"The {kind} {name} is {'paused' if is_paused else 'unpaused'}.")
-
-    def _limit(self, key: str, limits: dict[str, Any] | None) -> None:
-        self._note_if_unknown("key", key)
-        if limits is None:
-            Client().reset_limit(key)
-            self.say(f"The key {key} has the limits of the code again.")
+        if action == "limit":
+            Client().set_limit(name, **limits)
+            self.say(f"The key {name} keeps that limit until you reset it.")
+        elif action == "reset":
+            Client().reset_limit(name)
+            self.say(f"The key {name} has the limits of the code again.")
         else:
-            Client().set_limit(key, **limits)
-            self.say(f"The key {key} keeps that limit until you reset it.")
+            (Client().pause if action == "pause" else Client().unpause)(**targets)
+            self.say(f"The {kind} {name} is {action}d.")
 
     def _note_if_unknown(self, kind: str, name: str) -> None:
         """In an incident, a misspelled name must not pass for a pause that works."""
@@ -78,14 +69,10 @@ class Command(WorkflowCommand):
 
     def _list(self, *, as_json: bool) -> None:
         client = Client()
-        rows = [
-            *(("key", asdict(key), _describe_key(key)) for key in client.flow_keys()),
-            *(("queue", asdict(queue), _describe_queue(queue)) for queue in client.queues()),
-            *(
-                ("workflow", {"name": n, "is_paused": True}, f"{n}: paused")
-                for n in client.paused_workflows()
-            ),
-        ]
+        rows = [("key", asdict(key), _describe_key(key)) for key in client.flow_keys()]
+        rows += [("queue", asdict(queue), _describe_queue(queue)) for queue in client.queues()]
+        for name in client.paused_workflows():
+            rows.append(("workflow", {"name": name, "is_paused": True}, f"{name}: paused"))
         for kind, fields, text in rows:
             self.say_json({"kind": kind, **fields}) if as_json else self.say(f"{kind} {text}")
         if not (rows or as_json):

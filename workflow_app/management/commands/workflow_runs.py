@@ -9,13 +9,12 @@ from django.utils.text import Truncator
 from ...brokers import outbox
 from ...models import WorkflowRun
 from ...models.records import to_datetime
-from ...protocol.durations import to_seconds
 from ...records.listing import Listed, find_run, list_runs
 from ...records.overdue import GRACE
 from ...status.reading import of_log
 from ...status.wording import length, local_time
-from ..base import WorkflowCommand, argument, positive
-from ..step_news import preview
+from ..base import COUNT, DURATION, WorkflowCommand
+from ..watching import preview
 
 TABLE_LENGTH = 50
 COLUMNS = ("RUN", "STATE", "WORKFLOW", "CREATED", "DURATION", "DETAIL")
@@ -33,23 +32,13 @@ class Command(WorkflowCommand):
         add("--state", type=str.lower, choices=STATES)
         add("--workflow", metavar="TARGET", type=str.strip, help="A URL name, a dotted path or a URL.")
         add("--overdue", action="store_true", help="Only overdue runs. Exit 1 if there are any.")
-        add(
-            "--grace",
-            type=argument(to_seconds),
-            default=GRACE,
-            metavar="DURATION",
-            help="How late a delivery may be before its run is overdue (default: %(default)d s).",
-        )
-        add(
-            "--limit",
-            type=argument(positive),
-            metavar="N",
-            help=f"At most this many (default: {TABLE_LENGTH}, or all with --json).",
-        )
+        grace = "How late a delivery may be before its run is overdue (default: %(default)d s)."
+        add("--grace", **DURATION, default=GRACE, help=grace)
+        add("--limit", **COUNT, help=f"At most this many (default: {TABLE_LENGTH}, or all with --json).")
         add("--json", action="store_true", help="Print one JSON object a line.")
 
     def handle(self, *args: Any, run_id: str | None, **options: Any) -> None:
-        # First, since the broker that does not take them may not list its runs either
+        # The outbox comes first, since a broker that refuses triggers may fail to list its runs too.
         is_stuck = options["overdue"] and run_id is None and self._note_outbox(options["grace"])
         if run_id is None:
             runs = list_runs(**{name: options[name] for name in ("state", "workflow", "overdue", "grace")})
@@ -74,10 +63,8 @@ class Command(WorkflowCommand):
     def _note_outbox(self, grace: float) -> bool:
         stuck = list(outbox.stuck(grace)[:TABLE_LENGTH])
         for item in stuck:
-            since = _time(to_datetime(item.created_at))
-            self.note(
-                f"{item} is in the outbox since {since}. {item.error or 'Nobody has tried to send it.'}"
-            )
+            since, error = _time(to_datetime(item.created_at)), item.error or "Nobody has tried to send it."
+            self.note(f"{item} is in the outbox since {since}. {error}")
         return bool(stuck)
 
     def _list(self, runs: Iterator[Listed], options: dict[str, Any]) -> list[Listed]:

@@ -32,7 +32,9 @@ class Command(WorkflowCommand):
             self.note_missing_worker()
             return
         if options["sync"]:
-            self._sync()
+            for verb, names in zip(("Sent to", "Removed from"), managing.sync(), strict=True):
+                if names:
+                    self.note(f"{verb} QStash: {', '.join(names)}", str)
         name = options["unpause"] if options["pause"] is None else options["pause"]
         if name is not None:
             managing.pause(name, is_paused=options["pause"] is not None)
@@ -45,21 +47,12 @@ class Command(WorkflowCommand):
         else:
             self.say("There are no schedules. Give a WorkflowView `schedules`, or call Client().schedule().")
 
-    def _sync(self) -> None:
-        sent, removed = managing.sync()
-        for verb, names in (("Sent to", sent), ("Removed from", removed)):
-            if names:
-                self.note(f"{verb} QStash: {', '.join(names)}", str)
-
     def _list(self, listed: list[ScheduleStatus]) -> None:
         table = [("NAME", "WORKFLOW", "WHEN", "NEXT", "LAST RUN")]
         for each in listed:
             when = f"{each.cron} ({each.timezone})" if each.cron else wording.schedule_rule(each)
-            upcoming = (
-                f"{each.next_at:%Y-%m-%d %H:%M:%S %Z}, {wording.distance(each.next_at)}"
-                if each.next_at
-                else "paused"
-            )
+            at = each.next_at
+            upcoming = f"{at:%Y-%m-%d %H:%M:%S %Z}, {wording.distance(at)}" if at else "paused"
             table.append((each.name, each.workflow, when, upcoming, each.last_run_id or "-"))
         self.say_table(table)
         if pending := [each.name for each in listed if each.pending]:
