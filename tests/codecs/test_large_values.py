@@ -1,5 +1,7 @@
+import hashlib
 import json
 import os
+import secrets
 
 import pytest
 from django.core.files.storage import FileSystemStorage
@@ -7,7 +9,7 @@ from django.db import transaction
 
 from tests.behaviour.helpers import Work, one_step, send_to
 from tests.support.third_party import Reply
-from workflow_app import NonRetryableError, StepFailed
+from workflow_app import NonRetryableError, StepFailed, UnreadableValue
 from workflow_app.codecs import chain, files, texts
 from workflow_app.codecs.checks import check_values
 from workflow_app.models import WorkflowRun
@@ -21,7 +23,7 @@ def prune(site, *options):
 
 
 def age(folder):
-    for path in folder.iterdir():
+    for path in folder.rglob("*"):
         os.utime(path, (0, 0))
 
 
@@ -130,13 +132,100 @@ def test_data_from_outside_is_never_taken_for_a_reference(site, folder, client, 
 def test_on_qstash_only_a_reference_that_was_made_for_an_event_is_followed(either_site, folder, client):
     site = either_site
     copied = chain.write(LARGE, "It", "step")
-    sent = [copied, copied.replace("step-", "event-")]
-    flow = site.serve(lambda context: [context.wait_for_event(n, "go").event_data for n in "ab"], "flow")
-    run_id = site.start(flow)
-    for data in sent:
-        headers = {"authorization": f"Bearer {site._settings.WORKFLOW['API_TOKEN']}"}
+    headers = {"authorization": f"Bearer {site._settings.WORKFLOW['API_TOKEN']}"}
+    flow = site.serve(lambda context: context.wait_for_event("event", "go").event_data, "flow")
+
+    def receive(data):
+        run_id = site.start(flow)
         client.post(f"/workflow/v2/notify/{run_id}/go", data, "application/json", headers=headers)
-    assert site.finish(run_id).result == list(map(json.loads, sent))
+        return site.finish(run_id)
+
+    assert receive(copied).result == json.loads(copied)
+    assert "altered" in receive(copied.replace("step-", "event-", 1)).error
+
+
+def test_a_reference_opens_no_other_file_of_the_storage(folder):
+    (folder.parent / "other.json").write_text("1")
+    digest = hashlib.sha256(b"1").hexdigest()
+    reference = {"$stored": f"event-{'0' * 32}", "size": 1, "sha256": digest, "path": "other.json"}
+    with pytest.raises(UnreadableValue, match="altered"):
+        chain.read(json.dumps(reference, separators=(",", ":")), "It", "event")
+
+
+def test_references_survive_a_change_of_the_secret_key(site, folder, settings):
+    def flow(context):
+        return context.wait_for_event("event", "go").event_data + context.request_payload
+
+    run_id = site.client.trigger(site.serve(flow), LARGE)
+    site.client.notify("go", LARGE, run_id=run_id)
+    settings.SECRET_KEY = "another"
+    assert site.finish(run_id).state == "succeeded"
+    settings.SECRET_KEY = "a third"
+    assert site.client.result(run_id) == LARGE * 2
+
+
+def test_a_reference_of_release_0_2_opens_under_any_secret_key(folder):
+    name, content = f"payload-{'1' * 32}", json.dumps(LARGE).encode()
+    (folder / name).write_bytes(content)
+    digest = hashlib.sha256(content).hexdigest()
+    reference = {"$stored": name, "size": len(content), "sha256": digest, "signature": "x" * 43}
+    assert chain.read(json.dumps(reference, separators=(",", ":")), "It", "payload") == LARGE
+
+
+class Suffixing(FileSystemStorage):
+    def get_available_name(self, name, max_length=None):
+        return f'{name} "é"'
+
+
+class Renaming(FileSystemStorage):
+    def get_available_name(self, name, max_length=None):
+        return f"workflow_app/2030/{secrets.token_hex(4)}"
+
+
+class Cloud(FileSystemStorage):
+    """Lists whole paths, as Azure does, and has an error of its own for a missing file."""
+
+    def listdir(self, path):
+        return [], [f"location/{path}/{name}" for name in super().listdir(path)[1]]
+
+    def _open(self, name, mode):
+        return super()._open(self._found(name), mode)
+
+    def get_modified_time(self, name):
+        return super().get_modified_time(self._found(name))
+
+    def _found(self, name):
+        if not self.exists(name):
+            raise LookupError("404")
+        return name
+
+
+def use_storage(settings, backend):
+    large = {**settings.STORAGES["large"], "BACKEND": f"{__name__}.{backend.__name__}"}
+    settings.STORAGES = {**settings.STORAGES, "large": large}
+
+
+@pytest.mark.parametrize("backend", [Suffixing, Renaming, Cloud])
+def test_a_storage_may_name_and_list_files_in_its_own_way(site, folder, settings, backend):
+    use_storage(settings, backend)
+    flow = site.serve(lambda context: context.run("size", lambda: len(context.request_payload)), "flow")
+    run_id = site.client.trigger(flow, LARGE)
+    age(folder)
+    assert "stored files: 0" in prune(site)
+    assert site.finish(run_id).result == 2000
+    assert "stored files: 1" in prune(site)
+    assert not any(path.is_file() for path in folder.rglob("*"))
+
+
+def test_a_file_that_a_cloud_lacks_is_missing(site, folder, settings, monkeypatch):
+    use_storage(settings, Cloud)
+    run_id = site.client.trigger(one_step(site, lambda: 1), LARGE)
+    [path] = folder.iterdir()
+    path.unlink()
+    assert "is missing" in site.finish(run_id).error
+    # As if another prune had deleted it since the listing
+    monkeypatch.setattr(Cloud, "listdir", lambda *_: ([], [f"step-{'0' * 32}"]))
+    assert "stored files: 0" in prune(site)
 
 
 def test_files_are_kept_for_a_run_that_can_be_resumed_and_pruned_with_it(either_site, folder):

@@ -1,33 +1,36 @@
-"""Keeps a large value in one of Django's storages, and gives a signed reference to stand in its place."""
+"""Keeps a large value in one of Django's storages, and gives a reference to stand in its place.
+
+A reference needs no signature: nobody can write one who does not know a file's random name and its hash. The
+file's first line repeats that name, so a reference opens no other file, whatever path the storage has chosen.
+"""
 
 import hashlib
-import logging
 import re
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Literal, NamedTuple
+from urllib.parse import quote, unquote
 
 from django.core.files.base import ContentFile
 from django.core.files.storage import Storage, storages
-from django.core.signing import BadSignature, Signer
 
 from ..conf import MEGABYTE, conf
 from ..exceptions import UnreadableValue, ValueUnavailable
 from ..protocol import values
 
-logger = logging.getLogger("workflow_app")
-
 Origin = Literal["payload", "step", "event", "result"]
 
 FOLDER = "workflow_app"
-NAME = "(?:payload|step|event|result)-[0-9a-f]{32}"
+NAME = re.compile("(?:payload|step|event|result)-[0-9a-f]{32}")
 # How much of the values that it has fetched a process keeps, beside the latest
 CACHE_BYTES = 128 * MEGABYTE
 
-_SALT = "workflow_app.large_value"
+# Release 0.2 wrote a signature in place of the path, and no first line.
 _REFERENCE = re.compile(
-    rf'\{{"\$stored":"({NAME})","size":(\d{{1,18}}),"sha256":"([0-9a-f]{{64}})","signature":"([\w-]+)"\}}'.encode()
+    rf'\{{"\$stored":"({NAME.pattern})","size":(\d{{1,18}}),"sha256":"([0-9a-f]{{64}})",'
+    r'(?:"path":"([\w%/.~-]+)"|"signature":"[\w-]+")\}'.encode()
 )
 
 _kept: dict[object, bytes] = {}
@@ -40,47 +43,58 @@ class Reference(NamedTuple):
     name: str
     size: int
     sha256: str
+    path: str
+    first_line: bytes
 
 
 def storage() -> Storage:
     return storages[conf.LARGE_VALUE_STORAGE]
 
 
-def path_of(name: str) -> str:
-    return f"{FOLDER}/{name}"
-
-
 def save(data: bytes, origin: Origin) -> bytes:
     # Never named by its content: pruning could then delete a file that was just needed again.
-    name, digest = f"{origin}-{secrets.token_hex(16)}", hashlib.sha256(data).hexdigest()
+    name = f"{origin}-{secrets.token_hex(16)}"
+    content = f"{name}\n".encode() + data
     try:
-        storage().save(path_of(name), ContentFile(data))
+        path = storage().save(f"{FOLDER}/{name}", ContentFile(content))
     except Exception as error:
         raise ValueUnavailable(f"A large value cannot be saved in {_where()}: {error}") from error
-    signature = Signer(salt=_SALT).signature(f"{name}:{digest}")
-    return values.dumps(
-        {"$stored": name, "size": len(data), "sha256": digest, "signature": signature}
-    ).encode()
+    digest = hashlib.sha256(content).hexdigest()
+    return values.dumps({"$stored": name, "size": len(data), "sha256": digest, "path": quote(path)}).encode()
 
 
 def read_reference(data: bytes, origin: Origin | None) -> Reference | None:
-    """With an ``origin``, only a reference that this project made for that purpose is one."""
+    """With an ``origin``, only a reference that was made for that purpose is one."""
     if not (match := _REFERENCE.fullmatch(data)):
         return None
-    name, size, digest, signature = (part.decode() for part in match.groups())
+    name, size, digest, path = (part.decode() for part in match.groups(b""))
     if origin and not name.startswith(origin):
         return None
+    if not path:
+        return Reference(name, int(size), digest, f"{FOLDER}/{name}", b"")
+    return Reference(name, int(size), digest, unquote(path), f"{name}\n".encode())
+
+
+def listing(folder: str = FOLDER) -> Iterator[tuple[str, str]]:
+    """The name and the path of each file of a value."""
     try:
-        if origin:
-            Signer(salt=_SALT).unsign(f"{name}:{digest}:{signature}")
-    except BadSignature:
-        logger.warning(
-            "A value names the file %s without this project's signature, so it is taken as it is. "
-            "If SECRET_KEY has changed, add the old one to SECRET_KEY_FALLBACKS.",
-            name,
-        )
-        return None
-    return Reference(name, int(size), digest)
+        folders, entries = storage().listdir(folder)
+    except FileNotFoundError:
+        return
+    for each in folders:
+        yield from listing(f"{folder}/{each}")
+    for entry in entries:
+        # Azure lists whole paths.
+        path = f"{folder}/{entry.rpartition(f'{folder}/')[2]}"
+        if name := NAME.search(path) or NAME.fullmatch(_first_line(path)):
+            yield name[0], path
+
+
+def is_missing(path: str, error: Exception) -> bool:
+    """Whether the file's absence caused the error. Each cloud's library has its own exception for that."""
+    with suppress(Exception):
+        return isinstance(error, FileNotFoundError) or not storage().exists(path)
+    return False
 
 
 def load(reference: Reference, what: str, decrypt: Callable[[bytes, str], bytes]) -> bytes:
@@ -96,7 +110,7 @@ def load(reference: Reference, what: str, decrypt: Callable[[bytes, str], bytes]
 
 
 def _fetch(reference: Reference, what: str) -> bytes:
-    path = path_of(reference.name)
+    path, first_line = reference.path, reference.first_line
     if not conf.LARGE_VALUE_STORAGE:
         raise UnreadableValue(
             f"{what} is in the file {path}, but WORKFLOW['LARGE_VALUE_STORAGE'] is not set. "
@@ -105,14 +119,25 @@ def _fetch(reference: Reference, what: str) -> bytes:
     place = f"{what} is in the file {path} of {_where()}"
     try:
         with storage().open(path) as file:
-            data: bytes = file.read(reference.size + 1)
-    except FileNotFoundError:
-        raise UnreadableValue(f"{place}, which is missing. Restore it, and resume the run.") from None
+            content: bytes = file.read(len(first_line) + reference.size + 1)
     except Exception as error:
+        if is_missing(path, error):
+            raise UnreadableValue(f"{place}, which is missing. Restore it, and resume the run.") from None
         raise ValueUnavailable(f"{place}, which cannot be read: {error}") from error
-    if hashlib.sha256(data).hexdigest() != reference.sha256:
+    if not content.startswith(first_line) or hashlib.sha256(content).hexdigest() != reference.sha256:
         raise UnreadableValue(f"{place}, which has been altered. Restore it, and resume the run.") from None
-    return data
+    return content[len(first_line) :]
+
+
+def _first_line(path: str) -> str:
+    try:
+        with storage().open(path) as file:
+            start: bytes = file.read(64)
+    except Exception as error:
+        if is_missing(path, error):
+            return ""
+        raise
+    return start.partition(b"\n")[0].decode(errors="replace")
 
 
 def _where() -> str:

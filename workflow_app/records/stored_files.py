@@ -24,9 +24,8 @@ from ..reporting.reports import RunState
 
 BATCH_LENGTH = 200
 
-_NAME = re.compile(files.NAME)
 # No shorter one could hold a reference.
-_BASE64 = re.compile("[A-Za-z0-9+/]{200,}={0,2}")
+_BASE64 = re.compile("[A-Za-z0-9+/]{180,}={0,2}")
 
 
 class StoredFiles:
@@ -34,24 +33,21 @@ class StoredFiles:
 
     def __init__(self, retention: Retention) -> None:
         self._retention = retention
-        self._names: set[str] = set()
         # Without records, nothing lists every run that QStash still has.
-        if Feature.LOCAL_RUNS.is_active or conf.RECORD:
-            with suppress(FileNotFoundError):
-                self._names = set(filter(_NAME.fullmatch, files.storage().listdir(files.FOLDER)[1]))
-        self._published = self._names & _in_use() if self._names else set()
+        self._files = sorted(files.listing()) if Feature.LOCAL_RUNS.is_active or conf.RECORD else []
+        self._published = _in_use() if self._files else set()
 
     def prune(self) -> Iterator[int]:
-        if not self._names:
+        if not self._files:
             return
-        unused = self._names - (self._published if self._retention.dry_run else _in_use())
-        for name in sorted(unused):
-            if self._is_spent(name):
+        in_use = self._published if self._retention.dry_run else _in_use()
+        for name, path in self._files:
+            if name not in in_use and self._is_spent(name, path):
                 if not self._retention.dry_run:
-                    files.storage().delete(files.path_of(name))
+                    files.storage().delete(path)
                 yield 1
 
-    def _is_spent(self, name: str) -> bool:
+    def _is_spent(self, name: str, path: str) -> bool:
         # One that nothing has referred to may belong to an attempt or a transaction that is still going.
         before = min(self._retention.cutoff, clock.now() - conf.DELIVERY_TIMEOUT)
         if name.startswith("event") and not Feature.LOCAL_RUNS.is_active:
@@ -61,9 +57,11 @@ class StoredFiles:
         elif name in self._published:
             return True
         try:
-            return files.storage().get_modified_time(files.path_of(name)).timestamp() < before
-        except FileNotFoundError:  # another prune was quicker
-            return False
+            return files.storage().get_modified_time(path).timestamp() < before
+        except Exception as error:
+            if files.is_missing(path, error):  # another prune was quicker
+                return False
+            raise
 
 
 def _in_use() -> set[str]:
@@ -97,7 +95,7 @@ def _texts(model: type[models.Model]) -> Iterator[str]:
 
 def _names_in(text: str) -> Iterator[str]:
     """An entry is in base64, and an event's data inside it is so again."""
-    yield from _NAME.findall(text)
+    yield from files.NAME.findall(text)
     for encoded in _BASE64.findall(text):
         with suppress(ValueError):
             yield from _names_in(a2b_base64(encoded).decode())
