@@ -7,7 +7,7 @@ from typing import Any
 
 from typing_extensions import assert_type
 
-from workflow_app import WorkflowContext, WorkflowView
+from workflow_app import WorkflowContext, WorkflowView, steps
 
 
 @dataclass
@@ -29,9 +29,17 @@ class Bill(WorkflowView[Invoice, Decimal]):
         assert_type(context.run("a", lambda: invoice, returns=Invoice, retries=1), Invoice)
         assert_type(context.run("a", lambda: [invoice], returns=list[Invoice]), list[Invoice])
         context.run("a", lambda: invoice, returns=Invoice | None)
-        assert_type(context.wait_for_event("a", "a", returns=Invoice).event_data, Invoice)
+        assert_type(context.wait_for_event("a", "a", returns=Invoice).event_data, Invoice | None)
         assert_type(context.invoke("a", Bill, invoice, returns=Decimal).body, Decimal)
         assert_type(context.map("a", Bill, [invoice], returns=Decimal)[0].body, Decimal)
+        context.invoke("a", "bill", {"net": 1})
+        context.invoke("a", Untyped, {"net": 1})
+        context.invoke("a", Bill, {"net": 1})  # type: ignore[misc]
+        context.map("a", Bill, [1])  # type: ignore[misc]
+        steps.Invoke("a", Bill, invoice)
+        steps.Invoke("a", Bill, 1)  # type: ignore[misc]
+        if invoice.net:
+            context.continue_as_new(1)  # type: ignore[arg-type]
         return context.run("a", price, returns=Decimal)
 
 

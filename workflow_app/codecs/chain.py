@@ -35,11 +35,18 @@ def write_event(value: object, what: str) -> bytes:
     return wrap(webhooks.write_event(to_json(value, what)), "event")
 
 
-def read(data: str | bytes | None, what: str, origin: Origin | None, declared: Any = None) -> Any:
-    """Give the ``origin`` wherever others can put data too: only a reference made for it is followed."""
+def read(
+    data: str | bytes | None, what: str, origin: Origin | None, declared: Any = None, *, foreign: bool = False
+) -> Any:
+    """Give the ``origin`` wherever others can put data too: only a reference made for it is followed.
+
+    Data is ``foreign`` if its writer did not know the declared type.
+    """
     if data and is_wrapped(data):
         data = unwrap(data.encode() if isinstance(data, str) else data, what, origin)
-    return values.decode(data) if declared is None else types.rebuild(data, what, declared)
+    if declared is None:
+        return values.decode(data)
+    return types.of(declared).receive(data, what) if foreign else types.of(declared).read(data, what)
 
 
 def show(text: str | None, origin: Origin | None = None, *, fetch: bool = True) -> Any:
@@ -60,7 +67,7 @@ def opened(text: str, origin: Origin | None = None, *, fetch: bool = True) -> st
 def to_json(value: object, what: str, declared: Any = None, *, may_be_large: bool = True) -> str:
     setting = "MAX_VALUE_SIZE" if may_be_large and conf.LARGE_VALUE_STORAGE else "MAX_MESSAGE_SIZE"
     encode = partial(values.encode, what=what, limit=getattr(conf, setting), setting=setting)
-    return encode(value) if declared is None else types.to_json(value, what, declared, encode)
+    return encode(value) if declared is None else types.of(declared).write(value, what, encode)
 
 
 def wrap(data: bytes, origin: Origin | None) -> bytes:

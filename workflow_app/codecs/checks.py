@@ -46,6 +46,6 @@ def _check_type(name: str, endpoint: targets.Endpoint) -> Iterator[CheckMessage]
         )
         return
     try:
-        types.adapter(declared)
+        types.of(declared)
     except UsageError as error:
         yield Error(f"Its {name} is not valid: {error}", None, endpoint.dotted_path, "workflow_app.E042")

@@ -260,7 +260,7 @@ class WorkflowContext(Generic[Payload]):
         marker = PATCH_PREFIX + check_step_name(name)
         return not self._runner.passed_before(marker) and self.run(marker, lambda: True)
 
-    def continue_as_new(self, payload: Any = None) -> NoReturn:
+    def continue_as_new(self, payload: Payload | None = None) -> NoReturn:
         """Go on under the same id from the workflow's beginning, with this payload and an empty history."""
         if self._runner.sagas:
             raise UsageError(

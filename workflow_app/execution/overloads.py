@@ -9,7 +9,6 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast, overload
 from uuid import UUID
 
-from ..host.targets import Target
 from ..protocol.durations import Duration
 from ..protocol.options import ChildOptions
 from ..protocol.settings import StepSettings
@@ -20,7 +19,10 @@ from .steps.run import RunStepOptions
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from ..views import WorkflowView
+
 T = TypeVar("T")
+P = TypeVar("P")
 # Constrained, not bound: an enum of strings comes back as a string.
 Scalar = TypeVar("Scalar", bool, int, float, str, None)
 Spelled = Decimal | date | time | timedelta | UUID
@@ -101,7 +103,7 @@ class WaitMethod(Protocol):
     @overload
     def __call__(
         self, name: str, event_id: str, *, timeout: Duration = "7d", returns: type[T]
-    ) -> EventResult[T]: ...
+    ) -> EventResult[T | None]: ...
     @overload
     def __call__(
         self, name: str, event_id: str, *, timeout: Duration = "7d", returns: object = None
@@ -113,8 +115,8 @@ class InvokeMethod(Protocol):
     def __call__(
         self,
         name: str,
-        target: Target,
-        payload: Any = None,
+        target: "type[WorkflowView[P, Any]] | str",
+        payload: P | None = None,
         *,
         run_id: str | None = None,
         returns: type[T],
@@ -124,8 +126,8 @@ class InvokeMethod(Protocol):
     def __call__(
         self,
         name: str,
-        target: Target,
-        payload: Any = None,
+        target: "type[WorkflowView[P, Any]] | str",
+        payload: P | None = None,
         *,
         run_id: str | None = None,
         returns: object = None,
@@ -138,8 +140,8 @@ class MapMethod(Protocol):
     def __call__(
         self,
         name: str,
-        target: Target,
-        payloads: Iterable[Any],
+        target: "type[WorkflowView[P, Any]] | str",
+        payloads: Iterable[P],
         *,
         parallelism: int | None = None,
         returns: type[T],
@@ -149,8 +151,8 @@ class MapMethod(Protocol):
     def __call__(
         self,
         name: str,
-        target: Target,
-        payloads: Iterable[Any],
+        target: "type[WorkflowView[P, Any]] | str",
+        payloads: Iterable[P],
         *,
         parallelism: int | None = None,
         returns: object = None,

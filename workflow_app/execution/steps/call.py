@@ -82,7 +82,7 @@ class Call(RemoteStep[CallResult]):
         if self.body is None:
             return b""
         if not isinstance(self.body, str | bytes):
-            return values.encode(self.body, what, limit).encode()
+            return values.encode(self.body, what, limit, encoder=values.for_others).encode()
         try:
             data = self.body if isinstance(self.body, bytes) else self.body.encode()
         except UnicodeEncodeError as error:

@@ -56,7 +56,8 @@ class WaitForEvent(WaitStep[EventResult]):
 
 def read_event(entry: StepEntry, returns: Any) -> EventResult:
     what, declared = f"The event data of step {entry.name!r}", None if entry.timed_out else returns
-    return EventResult(chain.read(from_base64(entry.out or ""), what, "event", declared), entry.timed_out)
+    data = chain.read(from_base64(entry.out or ""), what, "event", declared, foreign=True)
+    return EventResult(data, entry.timed_out)
 
 
 class Notify(LocalStep[list[Waiter]]):

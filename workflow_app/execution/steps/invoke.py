@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ...brokers.features import usable
 from ...codecs import chain, texts
@@ -22,6 +22,10 @@ from .base import Attempt, RemoteStep
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from ...views import WorkflowView
+
+P = TypeVar("P")
+
 
 @dataclass(frozen=True)
 class InvokeResult(Generic[Value]):
@@ -36,16 +40,16 @@ class Invoke(RemoteStep[InvokeResult]):
     def __init__(
         self,
         name: str,
-        target: targets.Target,
-        payload: Any = None,
+        target: "type[WorkflowView[P, Any]] | str",
+        payload: P | None = None,
         *,
         run_id: str | None = None,
         returns: Any = None,
         **options: "Unpack[ChildOptions]",
     ) -> None:
         super().__init__(name)
-        self.target = target
-        self.payload = payload
+        self.target: targets.Target = target
+        self.payload: Any = payload
         self.returns = returns
         self.run_id = None if run_id is None else full_run_id(run_id)
         self.headers = h.check_headers(options.pop("headers", None))
@@ -90,4 +94,4 @@ class Invoke(RemoteStep[InvokeResult]):
         text = body if isinstance(body, str | None) else values.dumps(body)
         what = f"The result of step {self.name!r}"
         declared = None if is_failed or is_canceled else self.returns
-        return InvokeResult(chain.read(text, what, "result", declared), is_failed, is_canceled)
+        return InvokeResult(chain.read(text, what, "result", declared, foreign=True), is_failed, is_canceled)
