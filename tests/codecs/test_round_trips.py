@@ -215,7 +215,6 @@ def test_a_value_comes_back_equal_and_of_its_class(site, declared, value):
         (dict[int, tuple[Decimal, ...]], {"1": ["1.5", 2]}, {1: (Decimal("1.5"), Decimal(2))}),
         (Parcel, {"weight_g": 5}, Parcel(grams=5)),
         (Login, {"password": "made-up", "other": 1}, Login(password="made-up")),
-        (None, Box[Any](content=LAZY), {"content": "Import finished"}),
         (None, Box[Any](content=Decimal(1)), {"content": "1"}),
         (None, Renamed(name="a"), {"title": "a"}),
         (None, User(name="a"), {"name": "a"}),

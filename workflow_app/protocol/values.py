@@ -38,7 +38,7 @@ class _Encoder(DjangoJSONEncoder):
         if isinstance(o, Enum):
             return o.value
         if is_model(o):
-            dump = partial(o.model_dump, mode="json", warnings=False, fallback=super().default)
+            dump = partial(o.model_dump, mode="json", warnings=False)
             for problem in self._losses(o, dump(by_alias=False), ()):
                 raise _Lossy(f"{type(o).__name__}. {problem}")
             return dump(by_alias=True)
