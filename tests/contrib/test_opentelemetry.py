@@ -77,3 +77,49 @@ def test_baggage_travels_unless_it_is_too_long(site, spans, value, arrives):
     detach(token)
 
     assert site.finish(run_id).result == arrives
+
+
+@pytest.mark.parametrize("keys", [[], ["A" * 43 + "="]], ids=["plain", "encrypted"])
+def test_each_generation_has_a_trace_of_its_own_that_links_to_the_last(site, spans, keys):
+    site.configure(MIDDLEWARE=[TRACING], ENCRYPTION_KEYS=keys)
+    child = one_step(site, int, name="child")
+
+    @site.serve
+    def flow(context):
+        plan = context.run("read", lambda: baggage.get_baggage("plan"))
+        context.invoke("child", child)
+        if context.request_payload:
+            context.continue_as_new(context.request_payload - 1)
+        return plan
+
+    token = attach(baggage.set_baggage("plan", "gold"))
+    run_id = flow.trigger(2)
+    detach(token)
+
+    assert site.finish(run_id).result == "gold"
+    traces = {}
+    for span in spans():
+        traces.setdefault(span.context.trace_id, []).append(span)
+    assert [[span.name for span in each] for each in traces.values()] == [
+        [root, "read", "work"] for root in ("trigger", "continue_as_new", "continue_as_new")
+    ]
+    roots = [each[0] for each in traces.values()]
+    assert [root.parent for root in roots] == [None] * 3
+    assert [[link.context.span_id for link in root.links] for root in roots[1:]] == [
+        [root.context.span_id] for root in roots[:2]
+    ]
+
+
+def test_the_next_generation_of_a_run_that_carried_nothing_has_a_trace(site, spans):
+    @site.serve
+    def flow(context):
+        if context.request_payload:
+            context.continue_as_new(False)
+        context.run("read", int)
+
+    run_id = flow.trigger(True)
+    site.configure(MIDDLEWARE=[TRACING])
+    site.finish(run_id)
+
+    root, read = spans()
+    assert (root.name, root.links, read.parent.span_id) == ("continue_as_new", (), root.context.span_id)

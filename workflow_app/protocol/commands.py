@@ -231,6 +231,8 @@ class ContinueRun:
     run: RunAddress
     step: StepAddress
     body: bytes
+    # The run's headers that change
+    headers: Headers = field(default_factory=dict)
 
 
 # The commands that only the engine knows

@@ -17,6 +17,7 @@ def begin_next(transaction: Transaction, last: EngineRun, command: ContinueRun) 
     now, run = transaction.now, copy(last)
     run.id, run.created_ms = new_id(), max(int(now * 1000), last.created_ms + 1)
     run.entry_count = run.size = run.care = 0
+    run.headers = {**last.headers, **command.headers}
     EngineEvent.objects.filter(owner=last.id).update(owner=run.id)
     # Its parent hears nothing: that waits for the last generation.
     last.state, last.ended_at = RunState.CONTINUED.value, now

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from ...brokers.features import Feature
 from ...codecs import chain
 from ...exceptions import UsageError
+from ...middleware import continuing
 from ...protocol.commands import ContinueRun
 from ...protocol.history import CONTINUE, StepEntry
 from .base import Attempt, RemoteStep
@@ -22,7 +23,8 @@ class ContinueAsNew(RemoteStep[NoReturn]):
 
     def send(self, attempt: Attempt) -> None:
         payload = chain.write_payload(self.payload, "The payload of continue_as_new()", attempt.run.url)
-        attempt.broker.control(ContinueRun(attempt.run, attempt.step, payload.encode()))
+        headers = continuing(attempt.request.headers)
+        attempt.broker.control(ContinueRun(attempt.run, attempt.step, payload.encode(), headers))
 
     def read(self, entry: StepEntry) -> NoReturn:
         raise UsageError(
