@@ -1,5 +1,6 @@
 """Tracing and Sentry in real workers."""
 
+import sentry_sdk
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
@@ -30,3 +31,17 @@ def test_a_trace_crosses_processes_and_a_hung_attempt_is_one_event(deployment, r
     [[tags, message]] = here["events"]
     assert tags == {"workflow": "onestep", "run_id": hung, "step": "step", "attempt": "1"}
     assert "DELIVERY_TIMEOUT" in message
+
+
+def test_a_worker_traces_its_steps_and_not_its_own_queries(deployment, runs):
+    deployment.configure(MIDDLEWARE=[TRACING])
+    deployment.startup_code = STARTUP_CODE
+    deployment.worker()
+
+    runs.results(*runs.start(Traced, 2))
+
+    [seen] = runs.results(*runs.start(Observations))
+    assert seen["queries"] == [True, True]  # each has a parent
+    expected = [] if sentry_sdk.VERSION.startswith("2.") else ["here", "here"]
+    assert [name for name, _ in seen["sentry_roots"]] == expected
+    assert len({trace_id for _, trace_id in seen["sentry_roots"]}) == len(expected)

@@ -1,5 +1,6 @@
 """Workflows that hand over what their worker's tracer and error tracker hold in memory."""
 
+from .models import Write
 from .workflows import Visiting
 
 STARTUP_CODE = "from tests.workers.project import observers\n"
@@ -7,7 +8,7 @@ STARTUP_CODE = "from tests.workers.project import observers\n"
 
 class Traced(Visiting):
     def steps(self, context):
-        context.run("here", int)
+        context.run("here", Write.objects.count)
         if self.payload.get("has_child"):
             context.invoke("child", Traced, {}, queue="other")
 

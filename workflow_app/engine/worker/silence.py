@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from ...conf import conf
 from ...host.database import connection, pooler_mode
+from ...middleware import untraced
 from ...reporting.slow_steps import Watcher
 from . import forks
 
@@ -41,7 +42,8 @@ def own_connection() -> Iterator[None]:
     """This thread's connection has deadlines, and is outside the pool, where steps could keep it waiting."""
     database: Any = connection()
     if database.vendor != "postgresql":
-        yield
+        with untraced():
+            yield
         return
 
     def with_deadline(execute: Callable[..., Any], *arguments: Any) -> Any:
@@ -54,7 +56,7 @@ def own_connection() -> Iterator[None]:
     options = {"connect_timeout": connect_timeout(), **given["OPTIONS"], "pool": False}
     database.settings_dict = {**given, "OPTIONS": options}
     try:
-        with database.execute_wrapper(with_deadline):
+        with untraced(), database.execute_wrapper(with_deadline):
             yield
     finally:
         _deadlines.remove(database)

@@ -10,6 +10,7 @@ from django.conf import settings
 from django.db import connections
 from django.urls import set_script_prefix
 
+from ...middleware import untraced
 from . import thread_locals
 
 T = TypeVar("T")
@@ -24,7 +25,8 @@ def in_new_context(function: Callable[[], T]) -> T:
     def call() -> T:
         if settings.FORCE_SCRIPT_NAME:
             set_script_prefix(settings.FORCE_SCRIPT_NAME)
-        return function()
+        with untraced():
+            return function()
 
     return Context().run(call)
 

@@ -22,6 +22,7 @@ from ...conf import conf
 from ...engine.worker.loop import DEFAULT_CONCURRENCY, Worker
 from ...engine.worker.supervised import VARIABLE, Channel
 from ...engine.worker.supervisor import Supervisor
+from ...middleware import untraced
 from ...models.engine import live_workers
 from ...protocol.names import check_token
 from ...protocol.settings import DEFAULT_QUEUE
@@ -80,6 +81,7 @@ class Command(WorkflowCommand):
         metrics.add_arguments(parser)
         add("--skip-checks", action="store_true", help="Skip system checks.")
 
+    @untraced()
     def handle(self, *args: Any, **options: Any) -> None:
         if not (Feature.WORKERS.is_active or conf.API_TOKEN):
             self._send_outbox(options)
