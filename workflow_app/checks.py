@@ -4,6 +4,7 @@ import inspect
 import ipaddress
 from collections.abc import Iterator
 from difflib import get_close_matches
+from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,7 +18,6 @@ from .brokers.features import Feature
 from .brokers.qstash.checks import check_regions
 from .codecs.checks import check_values
 from .conf import KEYS, Conf, conf, given_settings
-from .contrib.checks import LIBRARIES, missing_library
 from .engine.worker.loop import DEFAULT_CONCURRENCY
 from .exceptions import UnsupportedFeature
 from .host import targets
@@ -29,6 +29,8 @@ from .views import WorkflowView
 MIN_TOKEN_LENGTH = 32
 # psycopg_pool's default
 DEFAULT_POOL_SIZE = 4
+# The library that each extra installs
+LIBRARIES = {"opentelemetry": "opentelemetry-api", "prometheus": "prometheus-client", "sentry": "sentry-sdk"}
 
 
 def check_app(**_: Any) -> list[CheckMessage]:
@@ -151,6 +153,15 @@ def check_schedules() -> Iterator[CheckMessage]:
     for endpoint, found in declarations() if Feature.LOCAL_RUNS.is_active or conf.BASE_URL else []:
         if isinstance(found, Exception):
             yield Error(str(found), None, endpoint.dotted_path, "workflow_app.E030")
+
+
+def missing_library(extra: str, user: str) -> Error | None:
+    try:
+        import_module(f"workflow_app.contrib.{extra}")
+    except ImportError:
+        hint = f"Install it: pip install 'django-workflow-app[{extra}]'"
+        return Error(f"{user} needs the library {LIBRARIES[extra]}.", hint, id="workflow_app.E050")
+    return None
 
 
 def check_middleware() -> Iterator[CheckMessage]:

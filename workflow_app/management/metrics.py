@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.core.management.base import CommandError, CommandParser, SystemCheckError
 
-from ..contrib.checks import missing_library
+from ..checks import missing_library
 from .base import WorkflowCommand, argument
 
 if TYPE_CHECKING:
