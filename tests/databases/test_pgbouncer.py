@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
+from django.db import transaction
 
 from tests.support.pgbouncer import pgbouncer
 from tests.support.processes import default_database, eventually
@@ -102,3 +103,16 @@ def test_a_declared_pooler_needs_no_recognising_and_its_connections_are_kept(dep
     desk.open("step")
 
     assert "Uses: xxx" in deployment.manage("workflow_worker", "--burst", "--concurrency", 1)
+
+
+def test_the_deploy_check_needs_no_cursor_that_outlives_its_transaction(pooler, deployment):
+    pooler("transaction", 2)
+    database = deployment.settings["DATABASES"]["default"]
+    # Opens both server connections, which then take turns
+    with default_database(database), transaction.atomic():
+        query("SELECT 1")
+        shared_session(deployment)
+
+    deployment.manage("check_workflows")
+
+    assert [shared_session(deployment)["cursors"] for _ in range(2)] == [0, 0]

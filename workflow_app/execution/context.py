@@ -15,7 +15,7 @@ from ..protocol import headers as h
 from ..protocol.durations import Duration, Moment
 from ..protocol.generics import Payload
 from ..protocol.history import CALL, RUN, SLEEP_FOR, WAIT, WAIT_FOR_WEBHOOK
-from ..protocol.names import check_step_name
+from ..protocol.names import Key, check_step_name
 from ..protocol.options import ChildOptions
 from ..protocol.requests import Request
 from ..protocol.schedules import SCHEDULED_FOR, scheduled_for
@@ -184,7 +184,7 @@ class WorkflowContext(Generic[Payload]):
 
     @Seen[WaitMethod]()
     def wait_for_event(
-        self, name: str, event_id: str, *, timeout: Duration = "7d", returns: Any = None
+        self, name: str, event_id: Key, *, timeout: Duration = "7d", returns: Any = None
     ) -> EventResult:
         """Wait until someone notifies ``event_id``, or ``timeout`` passes."""
         if entry := self._runner.recorded(name, WAIT):
@@ -192,7 +192,7 @@ class WorkflowContext(Generic[Payload]):
         return self._step(WaitForEvent(name, event_id, timeout=timeout, returns=returns))
 
     def notify(
-        self, name: str, event_id: str, event_data: Any = None, *, run_id: str | None = None
+        self, name: str, event_id: Key, event_data: Any = None, *, run_id: Key | None = None
     ) -> list[Waiter]:
         """Send an event, and return who was woken. With ``run_id``, it is kept until that run waits."""
         return self._step(Notify(name, event_id, event_data, run_id=run_id))
@@ -214,7 +214,7 @@ class WorkflowContext(Generic[Payload]):
         target: Target,
         payload: Any = None,
         *,
-        run_id: str | None = None,
+        run_id: Key | None = None,
         returns: Any = None,
         **options: "Unpack[ChildOptions]",
     ) -> InvokeResult:

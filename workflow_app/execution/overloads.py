@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast, overloa
 from uuid import UUID
 
 from ..protocol.durations import Duration
+from ..protocol.names import Key
 from ..protocol.options import ChildOptions
 from ..protocol.settings import StepSettings
 from .steps.events import EventResult
@@ -102,11 +103,11 @@ class RunMethod(Protocol):
 class WaitMethod(Protocol):
     @overload
     def __call__(
-        self, name: str, event_id: str, *, timeout: Duration = "7d", returns: type[T]
+        self, name: str, event_id: Key, *, timeout: Duration = "7d", returns: type[T]
     ) -> EventResult[T | None]: ...
     @overload
     def __call__(
-        self, name: str, event_id: str, *, timeout: Duration = "7d", returns: object = None
+        self, name: str, event_id: Key, *, timeout: Duration = "7d", returns: object = None
     ) -> EventResult[Any]: ...
 
 
@@ -118,7 +119,7 @@ class InvokeMethod(Protocol):
         target: "type[WorkflowView[P, Any]] | str",
         payload: P | None = None,
         *,
-        run_id: str | None = None,
+        run_id: Key | None = None,
         returns: type[T],
         **options: "Unpack[ChildOptions]",
     ) -> InvokeResult[T]: ...
@@ -129,7 +130,7 @@ class InvokeMethod(Protocol):
         target: "type[WorkflowView[P, Any]] | str",
         payload: P | None = None,
         *,
-        run_id: str | None = None,
+        run_id: Key | None = None,
         returns: object = None,
         **options: "Unpack[ChildOptions]",
     ) -> InvokeResult[Any]: ...

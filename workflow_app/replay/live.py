@@ -50,7 +50,7 @@ def unrecorded_runs() -> Iterator[tuple[str, str]]:
     if Feature.LOCAL_RUNS.is_active:
         record = live_records().filter(run_id=OuterRef("run_id"), created_ms=OuterRef("created_ms"))
         live = EngineRun.objects.filter(ended_at__isnull=True, is_plain=False).exclude(path="")
-        for run_id, path in live.filter(~Exists(record)).values_list("run_id", "path").iterator():
+        for run_id, path in live.filter(~Exists(record)).values_list("run_id", "path"):
             yield run_id, targets.workflow_name(conf.base_url + path)
         return
     for log in Client().logs(state=RunState.RUNNING):

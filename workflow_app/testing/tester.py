@@ -17,7 +17,7 @@ from ..host import targets
 from ..host.targets import Target, declared_type, workflow_name
 from ..models import EngineRun
 from ..protocol.durations import Duration, to_seconds, to_timestamp
-from ..protocol.names import check_step_name, full_run_id
+from ..protocol.names import Key, check_step_name, full_run_id
 from ..reporting.reports import RunState, live_state
 from ..steps import Webhook
 from .driver import Driver
@@ -137,7 +137,7 @@ class Run:
         self.step(step)
         return self
 
-    def notify(self, event_id: str, event_data: Any = None, *, idempotency_key: str | None = None) -> "Run":
+    def notify(self, event_id: Key, event_data: Any = None, *, idempotency_key: Key | None = None) -> "Run":
         """Send the run an event, which is kept if it comes early, and deliver what is then due."""
         self._check_open(f"event {event_id!r}")
         Client().notify(event_id, event_data, run_id=self.id, idempotency_key=idempotency_key)
@@ -222,7 +222,7 @@ class WorkflowTester:
         rows = EngineRun.objects.filter(parent="", is_plain=False).exclude(state="continued").order_by("id")
         return [Run(self._driver, row) for row in rows]
 
-    def get(self, run_id: str) -> Run:
+    def get(self, run_id: Key) -> Run:
         """The newest run of that id."""
         send_deferred()
         row = EngineRun.objects.filter(run_id=full_run_id(run_id)).order_by("created_ms").last()
@@ -250,7 +250,7 @@ class WorkflowTester:
         advance(to_seconds(duration))
 
     def notify(
-        self, event_id: str, event_data: Any = None, *, idempotency_key: str | None = None
+        self, event_id: Key, event_data: Any = None, *, idempotency_key: Key | None = None
     ) -> list[Run]:
         """Send an event to all who wait for it, deliver what is then due, and return who it woke."""
         self._driver.drive()

@@ -12,7 +12,7 @@ from ...protocol.durations import Duration, format_duration, to_seconds
 from ...protocol.generics import Value
 from ...protocol.history import NOTIFY, WAIT, StepEntry, from_base64
 from ...protocol.messages import Timing
-from ...protocol.names import check_event_id, full_run_id
+from ...protocol.names import Key, check_event_id, full_run_id
 from .base import Attempt, LocalStep, RemoteStep
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class EventResult(Generic[Value]):
 
 
 class WaitStep(RemoteStep[T]):
-    def __init__(self, name: str, event_id: str, *, timeout: Duration = "7d") -> None:
+    def __init__(self, name: str, event_id: Key, *, timeout: Duration = "7d") -> None:
         super().__init__(name)
         self.event_id = check_event_id(event_id)
         self.timeout = to_seconds(timeout)
@@ -46,7 +46,7 @@ class WaitStep(RemoteStep[T]):
 class WaitForEvent(WaitStep[EventResult]):
     kind = WAIT
 
-    def __init__(self, name: str, event_id: str, *, timeout: Duration = "7d", returns: Any = None) -> None:
+    def __init__(self, name: str, event_id: Key, *, timeout: Duration = "7d", returns: Any = None) -> None:
         super().__init__(name, event_id, timeout=timeout)
         self.returns = returns
 
@@ -64,7 +64,7 @@ class Notify(LocalStep[list[Waiter]]):
     kind = NOTIFY
 
     def __init__(
-        self, name: str, event_id: str, event_data: Any = None, *, run_id: str | None = None
+        self, name: str, event_id: Key, event_data: Any = None, *, run_id: Key | None = None
     ) -> None:
         super().__init__(name)
         self.event_id = check_event_id(event_id)

@@ -15,7 +15,7 @@ from ...protocol.commands import MAX_INVOKE_DEPTH, Contender, Invoker, StartRun
 from ...protocol.generics import Value
 from ...protocol.history import INVOKE, StepEntry
 from ...protocol.messages import RunAddress
-from ...protocol.names import RUN_PREFIX, full_run_id
+from ...protocol.names import RUN_PREFIX, Key, full_run_id
 from ...protocol.options import ChildOptions, RunOptions, check_run_headers
 from .base import Attempt, RemoteStep
 
@@ -43,7 +43,7 @@ class Invoke(RemoteStep[InvokeResult]):
         target: "type[WorkflowView[P, Any]] | str",
         payload: P | None = None,
         *,
-        run_id: str | None = None,
+        run_id: Key | None = None,
         returns: Any = None,
         **options: "Unpack[ChildOptions]",
     ) -> None:
@@ -64,8 +64,14 @@ class Invoke(RemoteStep[InvokeResult]):
     def contender(self, attempt: Attempt) -> Contender:
         return Contender(attempt.step, start=self.start(attempt))
 
+    def resolve(self) -> tuple[str, RunOptions]:
+        try:
+            return targets.resolve(self.target)
+        except ValueError as error:  # another attempt would have the same target
+            raise UsageError(f"Step {self.name!r} cannot start its child. {error}") from error
+
     def start(self, attempt: Attempt) -> StartRun:
-        url = targets.resolve(self.target)[0]
+        url = self.resolve()[0]
         return self.start_with(
             attempt, chain.write_payload(self.payload, f"The payload of step {self.name!r}", url)
         )
@@ -74,7 +80,7 @@ class Invoke(RemoteStep[InvokeResult]):
         depth = attempt.run.invoke_count + 1
         if depth > MAX_INVOKE_DEPTH:
             raise UsageError(f"Step {self.name!r} would nest runs more than {MAX_INVOKE_DEPTH} levels deep.")
-        url, defaults = targets.resolve(self.target)
+        url, defaults = self.resolve()
         # Derived from the step, so that a repeated delivery names the same child and is deduplicated.
         run_id = self.run_id or RUN_PREFIX + attempt.idempotency_key()[:24]
         child, invoker = RunAddress(run_id, url, None, depth), Invoker(attempt.run, attempt.step)

@@ -34,7 +34,7 @@ class Map(RemoteStep[list[InvokeResult]]):
         self.child.check_features()
 
     def send(self, attempt: Attempt) -> None:
-        url = targets.resolve(self.child.target)[0]
+        url = self.child.resolve()[0]
         declared = targets.declared_type(url, "payload_type")
         payloads, size = [], 0
         for index, payload in enumerate(self.payloads):
