@@ -281,3 +281,12 @@ def test_an_orphan_is_pruned_once_nothing_can_still_publish_it(site, folder):
 def test_checks_name_an_unknown_storage_and_too_high_a_size(site):
     site.configure(LARGE_VALUE_STORAGE="nowhere", LARGE_VALUE_SIZE=10**8)
     assert [problem.id for problem in check_values()] == ["workflow_app.E043", "workflow_app.E044"]
+
+
+def test_on_failure_gets_no_reference_in_place_of_a_missing_payload(site, folder):
+    seen = []
+    on_failure = staticmethod(lambda context, failure: seen.append(context.request_payload))
+    run_id = site.client.trigger(site.serve(lambda context: None, "flow", on_failure=on_failure), LARGE)
+    [path] = folder.iterdir()
+    path.unlink()
+    assert (site.finish(run_id).state, seen) == ("failed", [None])

@@ -143,7 +143,7 @@ def _failure_callback(workflow: Workflow, report: DeliveryReport, environment: E
         return Answer(200)
     if callback.answer.is_rejection and not workflow.allow_empty:  # a dry run would only repeat it
         return Reject().conclude(environment.broker, report)
-    context = WorkflowContext(request, values.decode(callback.source_body), AfterFailure())
+    context = WorkflowContext[Any](request, None, AfterFailure())
 
     def call() -> Answer:
         try:
