@@ -2,7 +2,7 @@ site_name: workflow_app
 site_dir: build/site
 use_directory_urls: false
 strict: true
-# It makes the README the first page, and the README's list of pages the navigation.
+# It adds the changelog, makes the README the first page, and the README's list of pages the navigation.
 hooks: [docs/site/hooks.py]
 exclude_docs: |
   site/hooks.py

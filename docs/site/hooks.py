@@ -8,6 +8,8 @@ from mkdocs.structure.files import File, InclusionLevel
 ROOT = Path(__file__).parents[2]
 # A link from a page to a file of the repository, which the site shows as a page of its own
 OUTSIDE = re.compile(r"\]\(\.\./([^)#]+)")
+# The files at the repository's top that are pages of the manual, with their names in the site
+TOP_PAGES = {"README.md": "index.md", "CHANGELOG.md": "CHANGELOG.md"}
 
 
 def readme():
@@ -17,14 +19,15 @@ def readme():
 def on_config(config):
     config.nav = [{"Overview": "index.md"}]
     for section in readme().partition("\n## Manual\n")[2].split("\n### ")[1:]:
-        pages = re.findall(r"^\| \[(.*?)\]\(docs/(.*?)\)", section, re.MULTILINE)
+        pages = re.findall(r"^\| \[(.*?)\]\((?:docs/)?(.*?)\)", section, re.MULTILINE)
         config.nav.append({section.partition("\n")[0]: [{title: path} for title, path in pages]})
 
 
 def on_files(files, config):
     linked = {path for page in files.documentation_pages() for path in OUTSIDE.findall(page.content_string)}
-    files.append(File.generated(config, "index.md", content=readme().replace("](docs/", "](")))
-    for path in linked - {"README.md"}:
+    for path, page in TOP_PAGES.items():
+        files.append(File.generated(config, page, content=(ROOT / path).read_text().replace("](docs/", "](")))
+    for path in linked - TOP_PAGES.keys():
         if (source := ROOT / path).is_file():  # If not, MkDocs reports the link.
             text = source.read_text()
             if source.suffix != ".md":
@@ -39,4 +42,4 @@ def on_page_markdown(markdown, **_):
 
 
 def page_of(path):
-    return "index.md" if path == "README.md" else f"source/{path.removesuffix('.md')}.md"
+    return TOP_PAGES.get(path, f"source/{path.removesuffix('.md')}.md")

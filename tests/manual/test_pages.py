@@ -8,9 +8,10 @@ import pytest
 import responses
 from django.core.management import get_commands, load_command_class
 
+import workflow_app
 from project.shop.models import Product
 
-from .pages import PAGES, README, RECIPES, ROOT, TUTORIAL, blocks, prose, python_code
+from .pages import CHANGELOG, PAGES, README, RECIPES, ROOT, TUTORIAL, blocks, prose, python_code
 
 
 def examples(name):
@@ -40,7 +41,7 @@ def test_every_example_runs_and_its_tests_pass(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, CHANGELOG, *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
@@ -50,13 +51,17 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, CHANGELOG, *PAGES], ids=lambda page: page.name)
 def test_the_apps_commands_take_the_arguments_that_are_shown(page):
     text = "\n".join(text for language, text in blocks(page) if language in ("console", "sh"))
     for name, arguments in re.findall(r"python manage\.py (\w+)([^|>\n]*)", text):
         if get_commands().get(name) == "workflow_app":
             parser = load_command_class("workflow_app", name).create_parser("", name)
             assert parser.parse_known_args(shlex.split(arguments, comments=True))[1] == []
+
+
+def test_the_changelog_has_a_section_for_this_version():
+    assert f"\n## {workflow_app.__version__}\n" in CHANGELOG.read_text()
 
 
 def test_the_readme_lists_every_page():

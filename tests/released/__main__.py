@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..support.postgres import Postgres
 from ..support.processes import ROOT, database_settings
+from .documented import documented
 from .running import HERE, run_script
 
 parser = argparse.ArgumentParser(prog="python -m tests.released", description=__doc__)
@@ -19,12 +20,13 @@ if release.exists():
     parser.error(f"{release} exists. To make it again, delete it first.")
 
 with tempfile.TemporaryDirectory() as code, Postgres("fsync=off") as server:
-    # The package alone, since a checkout's own tests would hide these.
+    # The package and its manual alone, since a checkout's own tests would hide these.
     if checkout.is_dir():
         Path(code, "workflow_app").symlink_to(checkout.resolve())
+        Path(code, "docs").symlink_to(checkout.resolve().with_name("docs"))
     else:
         archive = subprocess.run(
-            ["git", "archive", arguments.source, "workflow_app"], cwd=ROOT, stdout=subprocess.PIPE
+            ["git", "archive", arguments.source, "workflow_app", "docs"], cwd=ROOT, stdout=subprocess.PIPE
         )
         if archive.returncode:
             parser.error(f"{arguments.source} is neither a checkout nor a commit of this project.")
@@ -32,7 +34,7 @@ with tempfile.TemporaryDirectory() as code, Postgres("fsync=off") as server:
     release.mkdir()
     run_script("make_runs", release, code=code)
     run_script("make_runs", release, database_settings(server.url()), code)
-    interface = run_script("interface", release, code=code)
+    interface = documented(run_script("interface", release, code=code), Path(code, "docs"))
 
 lines = [f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in interface.items()]
 (release / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -21,6 +21,7 @@ def breaks(released, today):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_the_interface_of_a_release_still_holds(release):
     found = breaks(json.loads((release / "interface.json").read_text()), run_script("interface", release))
@@ -28,7 +29,7 @@ def test_the_interface_of_a_release_still_holds(release):
 
 
 def test_there_is_a_release_to_hold():
-    assert "0.1.0" in [release.name for release in RELEASES]
+    assert [release.name for release in RELEASES][:2] == ["0.1.0", "0.2.0"]
 
 
 @pytest.mark.parametrize(

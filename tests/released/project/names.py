@@ -1,4 +1,4 @@
-"""The Python interface: what can be imported, called and queried."""
+"""The Python interface: what can be imported, called and queried. ``documented`` picks from these facts."""
 
 import inspect
 import sys
@@ -7,30 +7,13 @@ from importlib import import_module
 from django.db import models
 
 import workflow_app
-from workflow_app import exceptions, steps, testing
+from workflow_app import steps, testing
 
 ELSEWHERE = {
     "admin": ["WorkflowRunAdmin"],
-    "client": ["Client"],
     "models": ["WorkflowRun", "RunStep", "Delivery", "StepConfigDecision"],
     "signals": ["run_started", "step_ended", "run_ended", "run_warning"],
-    "views": ["WorkflowView"],
-}
-# The app makes these, and users only receive them.
-NOT_CONSTRUCTED = {
-    "WorkflowContext",
-    "WorkflowRunAdmin",
-    "Step",
-    "Attempt",
-    "testing.Run",
-    "WorkflowTestCase",
-}
-# Members without an underscore that the manual does not name
-INTERNAL = {
-    "BrokerError": {"is_refusal"},
-    "FlowControl": {"value"},
-    "StepSettings": {"flow_key", "over"},
-    "WorkflowView": {"handles_failure", "run_defaults", "post"},
+    "tasks": ["WorkflowBackend"],
 }
 BASES = {"Step", "View", "ModelAdmin", "TestCase"}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -39,16 +22,11 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 def describe():
     exports = {module.__name__: module.__all__ for module in (workflow_app, steps, testing)}
     exports |= {f"workflow_app.{module}": names for module, names in ELSEWHERE.items()}
-    errors = [name for name, each in vars(exceptions).items() if _is_subclass(each, Exception)]
-    facts = {"workflow_app.exceptions": errors, **exports}
-    for name in errors:
-        facts[f"workflow_app.exceptions.{name}"] = _ancestors(getattr(exceptions, name))
+    facts = dict(exports)
     for module, names in exports.items():
         for name in names:
             value, path = getattr(import_module(module), name), f"{module}.{name}"
-            if module in ("workflow_app.client", "workflow_app.views"):
-                facts[path] = [f"is workflow_app.{name}: {value is getattr(workflow_app, name)}"]
-            elif _is_subclass(value, models.Model):
+            if _is_subclass(value, models.Model):
                 facts |= _model(path, value)
             elif inspect.isclass(value):
                 facts |= _class(path, value)
@@ -69,9 +47,8 @@ def _class(path, kind):
     facts = {path: [*_ancestors(kind), *members]}
     if getattr(getattr(kind, "__dataclass_params__", None), "frozen", False):
         facts[path].append("is frozen")
-    is_made_by_users = not path.endswith(tuple(f".{name}" for name in NOT_CONSTRUCTED))
     constructor = kind.__new__ if issubclass(kind, tuple) else kind.__init__
-    if is_made_by_users and inspect.isfunction(constructor):
+    if inspect.isfunction(constructor):
         facts[f"{path}()"] = parameters(constructor)
     for name in members:
         member = inspect.getattr_static(kind, name, None)
@@ -85,13 +62,13 @@ def _class(path, kind):
 
 
 def _members(kind):
-    if issubclass(kind, steps.Step):
+    if kind.__name__ == "WorkflowBackend" or "subclass of Step" in _ancestors(kind):
         return []
     if kind.__name__ == "WorkflowRunAdmin":
         return ["get_queryset", "has_action_permission"]
     own = [each for each in kind.__mro__ if each.__module__.startswith("workflow_app")]
     names = {name for each in own for name in [*vars(each), *inspect.get_annotations(each)]}
-    return [name for name in names - INTERNAL.get(kind.__name__, set()) if not name.startswith("_")]
+    return [name for name in names if not name.startswith("_")]
 
 
 def parameters(function):

@@ -20,7 +20,7 @@ from .upgrade import finish_runs
 
 # Their content is the user's, or is keyed by the names of headers.
 OPAQUE = {"payload", "result", "output", "header", "headers", "failHeaders", "responseHeader"}
-OPAQUE |= {"timeoutHeaders", "wanted", "effective"}
+OPAQUE |= {"timeoutHeaders", "progress", "wanted", "effective"}
 # Their values are words that programs compare.
 WORDS = {"state", "workflowState", "kind", "type", "stepType", "callType", "call_type", "cause", "format"}
 INTERNAL = {"raw", "dlq_id", "is_last", "is_refusal", "args", "marker", "action", "route", "signal", "sender"}
@@ -90,12 +90,17 @@ def _read_runs(note, saved):
     _command(note, "workflow_runs")
     for name in saved["states"]:
         _command(note, "workflow_runs", name, shown="workflow_runs RUN_ID")
+        note("value of Client.status()", client.status(name))
         note("export file", json.loads(manage("export_workflow_run", name)))
     note("value of BrokerError()", BrokerError("Refused.", 400))
     note("value of Client.logs()", list(client.logs()))
     note("value of Client.failed()", list(client.failed()))
     note("value of Client.waiters()", client.waiters("for-waiting"))
     note("value of Client.flow_keys()", client.flow_keys())
+    note("value of Client.queues()", client.queues())
+    note("value of Client.schedules()", client.schedules())
+    _command(note, "workflow_flow")
+    _command(note, "workflow_schedules")
     for route in (
         "workflows/logs?count=100",
         "workflows/events?workflowRunId=wfr_succeeded",

@@ -1,13 +1,16 @@
-"""The app's tables as JSON. Plain SQL reads and writes them, so no model has a say in the values."""
+"""The app's tables and files as JSON. Plain SQL reads and writes the rows, so no model changes a value."""
 
 import gzip
 import json
+import os
+from pathlib import Path
 
+from django.conf import settings
 from django.core.management.color import no_style
 from django.db import connection, transaction
 from django.db.migrations.loader import MigrationLoader
 
-from .tools import manage
+from .tools import HOUR, START, configure, manage
 
 APP = "workflow_app"
 quote = connection.ops.quote_name
@@ -21,13 +24,21 @@ def save(folder, **notes):
             if table.startswith(APP):
                 cursor.execute(f"SELECT * FROM {quote(table)}")
                 tables[table] = [[column[0] for column in cursor.description], *cursor.fetchall()]
-    text = json.dumps({"migration": migration, "tables": tables, **notes}, default=str)
+    files = {str(path): path.read_bytes().hex() for path in Path("values").rglob("*") if path.is_file()}
+    saved = {"migration": migration, "tables": tables, "files": files, "settings": settings.WORKFLOW}
+    text = json.dumps(saved | notes, default=str)
     _file(folder).write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 def restore(folder):
     """Build the release's tables, fill them and migrate them. Return what was saved."""
     saved = json.loads(gzip.decompress(_file(folder).read_bytes()))
+    configure(**saved.get("settings", {}))
+    for name, content in saved.get("files", {}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(bytes.fromhex(content))
+        # The file is old enough to be pruned, so only the references to it keep it.
+        os.utime(name, (START - 1000 * HOUR,) * 2)
     manage("migrate", APP, saved["migration"])
     models = MigrationLoader(connection).project_state((APP, saved["migration"])).apps.get_models()
     with transaction.atomic(), connection.cursor() as cursor:

@@ -16,3 +16,14 @@ WORKFLOW = {
     # A new worker waits for half a lease before it takes over the messages of a dead one.
     "LEASE": 5,
 }
+STORAGES = {
+    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+    "values": {"BACKEND": "django.core.files.storage.FileSystemStorage", "OPTIONS": {"location": "values"}},
+}
+_BACKEND = {"BACKEND": "workflow_app.tasks.WorkflowBackend"}
+TASKS = {
+    "default": _BACKEND,
+    "hasty": {**_BACKEND, "OPTIONS": {"retries": 1, "retry_delay": "0"}},
+    # The first retry comes at once, the second after half an hour, and the third after an hour.
+    "patient": {**_BACKEND, "OPTIONS": {"retries": 3, "retry_delay": "1800000 * retried"}},
+}

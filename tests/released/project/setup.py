@@ -46,6 +46,7 @@ class _Router:
         return app_label != "workflow_app"
 
 
+@override_settings(TASKS={})
 def _checks():
     def given(**values):
         return override_settings(WORKFLOW={"BROKER": "embedded", **values})

@@ -2,17 +2,13 @@
 
 import json
 import time
-from importlib import import_module
 from io import StringIO
-from pathlib import Path
 
+from django.conf import settings
 from django.core.management import call_command
+from django.test import override_settings
 
-import workflow_app
-
-# Release 0.1.0 has its clock at the top of the package.
-_has_host = Path(workflow_app.__file__).with_name("host").is_dir()
-clock = import_module("workflow_app.host.clock" if _has_host else "workflow_app.clock")
+from workflow_app.host import clock
 
 HOUR = 3600
 # Every release makes its runs at this time, 2026-01-05 09:00 UTC, so that they never grow old.
@@ -36,8 +32,14 @@ def json_lines(*arguments):
 
 
 def listed_runs():
-    return {run["run_id"].removeprefix("wfr_"): run for run in json_lines("workflow_runs")}
+    """Of a run with several generations, the newest."""
+    runs = reversed(json_lines("workflow_runs", "--limit", 1000))
+    return {run["run_id"].removeprefix("wfr_"): run for run in runs}
 
 
-def work_until_idle():
-    manage("workflow_worker", "--burst", "--concurrency", 2)
+def work_until_idle(queues="default"):
+    manage("workflow_worker", "--burst", "--concurrency", 2, "--queues", queues)
+
+
+def configure(**values):
+    override_settings(WORKFLOW={**settings.WORKFLOW, **values}).enable()

@@ -1,17 +1,20 @@
 """Stored runs are replayed over these workflows, so add new ones and leave their steps as they are."""
 
 import threading
+from contextlib import contextmanager
 from datetime import date
 from decimal import Decimal
 
 from django.contrib import admin
 from django.db import transaction
 from django.urls import include, path
+from django.utils import translation
 
-from workflow_app import FlowControl, NonRetryableError, StepFailed, WorkflowView, steps
+from workflow_app import FlowControl, Middleware, NonRetryableError, StepFailed, WorkflowView, steps
 
 CARRIER = "https://carrier.invalid/parcels"
 AN_HOUR = "3600000"
+LARGE = "чай " * 2000
 
 # Set while a release makes its runs: steps then fail or hang, and so leave the runs unfinished.
 outage = threading.Event()
@@ -31,6 +34,10 @@ def hang():
 def fail():
     if outage.is_set():
         raise ConnectionError("The provider is down.")
+
+
+def refuse():
+    raise NonRetryableError("The card was declined.")
 
 
 def work(context, name, effect=lambda: None):
@@ -156,10 +163,148 @@ class Crashing(Base):
 
 class Refusing(Base):
     def middle(self, context):
-        def refuse():
-            raise NonRetryableError("The card was declined.")
-
         return context.run("refuse", refuse)
+
+
+# Release 0.2.0 was the first to store runs of the workflows below.
+
+
+class Language(Middleware):
+    def carry(self):
+        return {"code": "de"} if translation.get_language() == "de" else None
+
+    @contextmanager
+    def around_delivery(self, context, carried):
+        with translation.override(carried.get("code", "en")):
+            yield
+
+
+class Configured(Base):
+    def middle(self, context):
+        context.sleep("nap", "1h")
+
+        def read_options():
+            limit = context.flow_control
+            settings = [context.retries, context.retry_delay, limit.key, limit.parallelism]
+            return [context.headers["x-tenant"], context.labels, translation.get_language(), *settings]
+
+        return context.run("options", read_options)
+
+
+class Doomed(Base):
+    def middle(self, context):
+        context.sleep("nap", "1h")
+        return context.run("broken", work(context, "broken", lambda: {}["card"]))
+
+    def on_failure(self, context, failure):
+        failures.append([context.request_payload, failure.step, context.headers["x-tenant"]])
+
+
+class Unreported(Base):
+    """The run has failed, and its failure callback waits for a retry."""
+
+    def middle(self, context):
+        return context.run("refuse", refuse)
+
+    def on_failure(self, context, failure):
+        fail()
+        failures.append([context.request_payload, failure.step, failure.message])
+
+
+class Booking(Base):
+    """The second undo fails during the outage."""
+
+    def middle(self, context):
+        with context.saga() as saga:
+            context.run("flight", work(context, "flight"))
+            saga.undo("undo flight", work(context, "undo flight", fail), retry_delay=AN_HOUR)
+            context.run("hotel", work(context, "hotel"))
+            saga.undo("undo hotel", work(context, "undo hotel"))
+            is_paid = context.wait_for_event("wait", "paid").event_data
+            return "booked" if is_paid else context.run("refuse", refuse)
+
+
+class Undone(Base):
+    def middle(self, context):
+        with context.saga() as saga:
+            saga.undo("undo", work(context, "undo"))
+            context.run("refuse", refuse)
+
+
+class Racing(Base):
+    def middle(self, context):
+        child = f"{context.request_payload}-child"
+        first = context.race(
+            steps.WaitForEvent("event", "go"),
+            steps.Sleep("deadline", "3d"),
+            steps.Invoke("child", Waiting, child, run_id=child),
+        )
+        context.sleep("nap", "1h")
+        return [first.name, first.index, first.result and first.result.event_data]
+
+
+class Mapping(Base):
+    def middle(self, context):
+        items = ["quick-item", "bad-item", "item-3", "item-4", "item-5"]
+        results = context.map("all", Item, items, parallelism=2)
+        return ["failed" if each.is_failed else each.body for each in results]
+
+
+class Item(WorkflowView):
+    def workflow(self, context):
+        name = context.request_payload
+        context.run("begin", work(context, "begin", refuse if name == "bad-item" else lambda: None))
+        if name != "quick-item":
+            context.sleep("nap", "1h")
+        return name
+
+
+class Endless(WorkflowView):
+    def workflow(self, context):
+        heard = [*context.request_payload, context.wait_for_event("listen", "message").event_data]
+        return [heard, context.headers["x-tenant"]] if len(heard) == 3 else context.continue_as_new(heard)
+
+
+class Stumbling(Base):
+    """Each of two steps fails the run once, so that it is resumed twice."""
+
+    def middle(self, context):
+        for name in ("one", "two"):
+            is_new = [context.request_payload, name] not in [each[:2] for each in executed]
+            context.run(name, work(context, name, fail if is_new else lambda: None), retries=0)
+        return context.wait_for_event("wait", "go").event_data
+
+
+class Approving(Base):
+    def middle(self, context):
+        return [context.wait_for_event("wait", "approved").event_data for _ in range(2)]
+
+
+class Scheduled(WorkflowView):
+    def workflow(self, context):
+        context.sleep("nap", "90m")
+        return [context.request_payload, context.scheduled_for.isoformat(), context.labels]
+
+
+class Shelved(Base):
+    """This workflow is paused."""
+
+    def middle(self, context):
+        return None
+
+
+class Carrying(Base):
+    """A large payload, result and event."""
+
+    def parse_payload(self, data):
+        name, text = data
+        assert text == LARGE
+        return name
+
+    def middle(self, context):
+        text = context.run("load", lambda: f"{LARGE}result")
+        context.sleep("nap", "1h")
+        return [text, context.wait_for_event("wait", "go").event_data, context.headers["x-tenant"]]
 
 
 urlpatterns = [
@@ -167,6 +312,6 @@ urlpatterns = [
     path("engine/", include("workflow_app.urls")),
     *(
         path(f"flows/{view.__name__.lower()}/", view.as_view(), name=view.__name__.lower())
-        for view in [*Base.__subclasses__(), WaitingLater]
+        for view in [*Base.__subclasses__(), WaitingLater, Item, Endless, Scheduled]
     ),
 ]
