@@ -87,9 +87,6 @@ class Action(ABC):
         newer = WorkflowRun.objects.filter(run_id=self.run.run_id, created_at__gt=self.run.created_at)
         return not newer.exists()
 
-    def _is_canceling(self) -> bool:
-        return bool(canceling([self.run.run_id]))
-
 
 class Family:
     """The other live runs that a cancel concerns, by the records."""
@@ -151,7 +148,7 @@ class Cancel(Action):
         return Family(self.run)
 
     def is_possible(self) -> bool:
-        return not self.run.has_ended and self._is_newest() and not self._is_canceling()
+        return not self.run.has_ended and self._is_newest() and not canceling([self.run.run_id])
 
     def form(self, data: Any = None) -> forms.Form:
         # A ticked box counts even if the children that the page showed have ended since.
@@ -167,7 +164,7 @@ class Cancel(Action):
                 message, level = f"{message} {problem}", messages.WARNING
             else:
                 message = gettext("Canceled the run, and the live runs below it.")
-        if self._is_canceling():
+        if canceling([self.run.run_id]):
             message += " " + gettext("It ends once its saga is undone.")
         return Done(message, level)
 
@@ -324,7 +321,7 @@ class Notify(Action):
     consequence = _("The run stops waiting, and goes on with this data. No other run gets the event.")
 
     def is_possible(self) -> bool:
-        return bool(self._open_waits) and self._is_newest() and not self._is_canceling()
+        return bool(self._open_waits) and self._is_newest() and not canceling([self.run.run_id])
 
     def form(self, data: Any = None) -> forms.Form:
         return EventForm(data, self._open_waits)

@@ -89,24 +89,19 @@ class BulkJob:
         return cls(**{**fields, "pks": list(accumulate(fields["pks"])), "tally": Tally(**fields["tally"])})
 
 
+def _list_action(kind: type[Action], description: Any) -> Any:
+    def confirm(self: "BulkPages", request: HttpRequest, runs: Runs) -> HttpResponse | None:
+        return self._confirm(request, kind, runs)
+
+    return admin.action(confirm, description=description)
+
+
 class BulkPages(RunPages):
     actions = tuple(KINDS)
-
-    @admin.action(description=_("Resume selected runs"))
-    def resume(self, request: HttpRequest, runs: Runs) -> HttpResponse | None:
-        return self._confirm(request, Resume, runs)
-
-    @admin.action(description=_("Restart selected runs"))
-    def restart(self, request: HttpRequest, runs: Runs) -> HttpResponse | None:
-        return self._confirm(request, Restart, runs)
-
-    @admin.action(description=_("Discard selected runs"))
-    def discard(self, request: HttpRequest, runs: Runs) -> HttpResponse | None:
-        return self._confirm(request, Discard, runs)
-
-    @admin.action(description=_("Cancel selected runs"))
-    def cancel(self, request: HttpRequest, runs: Runs) -> HttpResponse | None:
-        return self._confirm(request, Cancel, runs)
+    resume = _list_action(Resume, _("Resume selected runs"))
+    restart = _list_action(Restart, _("Restart selected runs"))
+    discard = _list_action(Discard, _("Discard selected runs"))
+    cancel = _list_action(Cancel, _("Cancel selected runs"))
 
     def get_actions(self, request: HttpRequest, action_location: Any = None) -> Any:
         """Leave out the site-wide actions, which would read and change the records behind the broker."""

@@ -128,7 +128,15 @@ class FlowPages(RunPages):
             except FAULTS as error:
                 form.add_error(None, str(error))
             else:
-                _log(request, message)
+                user: Any = request.user
+                # The entry has no object's id, since a key, a queue or a workflow has no row.
+                LogEntry.objects.create(
+                    user_id=user.pk,
+                    content_type=get_content_type_for_model(WorkflowRun),
+                    object_repr=message[:200],
+                    action_flag=CHANGE,
+                    change_message=message,
+                )
                 return self._redirect(request, message, messages.SUCCESS, "flow_control")
         title = control.question % (SUBJECTS[kind] % target)
         return self._render(request, "control", title=title, action=control, form=form)
@@ -150,18 +158,6 @@ def _apply(control: str, kind: str, target: str, fields: dict[str, Any]) -> str:
     period = check_period(fields["period"] or 1)
     limits = wording.limits(fields["parallelism"] or 0, fields["rate"] or 0, period)
     return _("Limited %(subject)s to %(limits)s.") % {"subject": subject, "limits": limits}
-
-
-def _log(request: HttpRequest, message: str) -> None:
-    """The entry has no object's id, since a key, a queue or a workflow has no row."""
-    user: Any = request.user
-    LogEntry.objects.create(
-        user_id=user.pk,
-        content_type=get_content_type_for_model(WorkflowRun),
-        object_repr=message[:200],
-        action_flag=CHANGE,
-        change_message=message,
-    )
 
 
 def _workers() -> list[dict[str, Any]]:

@@ -10,6 +10,7 @@ from django.conf import settings
 from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import get_content_type_for_model
+from django.contrib.admin.templatetags.admin_urls import admin_urlname
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.core.paginator import Page, Paginator
 from django.db import models, transaction
@@ -24,7 +25,7 @@ from django.utils.http import urlencode
 from django.utils.safestring import SafeString
 from django.utils.translation import ngettext
 
-from ..codecs import chain, encryption, files, texts
+from ..codecs import chain, encryption, texts
 from ..codecs.outputs import open_output
 from ..conf import conf
 from ..exceptions import WorkflowError
@@ -45,9 +46,6 @@ Runs = models.QuerySet[WorkflowRun]
 # What the broker, the settings or a refused input can answer an operator with
 FAULTS = (WorkflowError, ImproperlyConfigured, ValueError)
 MAX_CHANGES = 10
-# Characters that are shown of an error, and of its stack
-MAX_ERROR = 1000
-MAX_STACK = 6000
 # Levels of JSON that are unfolded at first, and that can be folded at all
 OPEN_DEPTH = 2
 MAX_DEPTH = 12
@@ -89,13 +87,12 @@ class Pages(_ModelAdmin):
         # ATOMIC_REQUESTS would put the broker's call off until the commit, but the page needs its answer.
         for alias in settings.DATABASES:
             view = transaction.non_atomic_requests(alias)(view)
-        return match(route, view, name=self._name(page))
-
-    def _name(self, page: str) -> str:
-        return f"{self.opts.app_label}_{self.opts.model_name}_{page}"
+        return match(route, view, name=f"{self.opts.app_label}_{self.opts.model_name}_{page}")
 
     def _url(self, page: str, *args: object) -> str:
-        return reverse(f"admin:{self._name(page)}", args=args, current_app=self.admin_site.name)
+        return reverse(
+            admin_urlname(self.opts, SafeString(page)), args=args, current_app=self.admin_site.name
+        )
 
 
 class RunPages(Pages):
@@ -113,10 +110,6 @@ def latest_changes(model: type[models.Model], **lookups: Any) -> list[LogEntry]:
     """The admin's newest log entries, for a page whose subjects have no history page."""
     entries = LogEntry.objects.filter(content_type=get_content_type_for_model(model), **lookups)
     return list(entries.select_related("user").order_by("-id")[:MAX_CHANGES])
-
-
-def badge(state: str, text: object) -> SafeString:
-    return format_html('<span class="wf-badge wf-{}">{}</span>', state, text)
 
 
 def moment(at: datetime) -> str:
@@ -206,21 +199,6 @@ class Reader:
             stored = _opened(stored, kind, fetch)
         return texts.hide(re.sub(encryption.ENVELOPE, f'"{texts.HIDDEN}"', stored))
 
-    def open_run(self, run: Any) -> None:
-        run.error_text = self.excerpt(run, "error", MAX_ERROR)
-        self._open_preview(run, "payload", "payload")
-        self._open_preview(run, "result", "result")
-
-    def open_step(self, step: Any) -> Any:
-        self._open_preview(step, "output", step.kind)
-        step.name = isolated(step.name)
-        return step
-
-    def open_delivery(self, delivery: Any, stack_limit: int = MAX_STACK) -> Any:
-        delivery.error_text = self.excerpt(delivery, "error", MAX_ERROR)
-        delivery.stack_text = self.excerpt(delivery, "stack", stack_limit)
-        return delivery
-
     def excerpt(self, row: Any, column: str, limit: int) -> str:
         """A long text loses its middle, and says so: a stack has its frames first, and its cause last."""
         start, end, size = (getattr(row, f"{column}_{part}") for part in ("start", "end", "size"))
@@ -232,16 +210,6 @@ class Reader:
         gap = ngettext("[… %s character left out …]", "[… %s characters left out …]", size - limit)
         gap %= number_format(size - limit, use_l10n=True, force_grouping=True)
         return visible(f"{start[: limit - limit // 3]}\n{gap}\n{end[-(limit // 3) :]}")
-
-    def _open_preview(self, row: Any, name: str, kind: str) -> None:
-        """A value that is cut short, or is in a file, keeps its full size, so that the page links to it."""
-        start, size = getattr(row, f"{name}_start"), getattr(row, f"{name}_size")
-        if reference := files.read_reference(start.encode(), None):
-            size = reference.size
-        elif size == len(start):
-            start = self.value(start, kind)
-            size = len(start)
-        vars(row).update({f"{name}_start": start, f"{name}_size": size})
 
 
 def _opened(stored: str, kind: str, fetch: bool) -> str:

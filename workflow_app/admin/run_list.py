@@ -31,7 +31,7 @@ from ..protocol.values import storable
 from ..records.overdue import Watchdog
 from ..status import wording
 from ..status.reasons import canceling
-from .pages import RunPages, Runs, badge, day_and_time, isolated, label_links, visible
+from .pages import RunPages, Runs, day_and_time, isolated, label_links, visible
 from .summaries import LastDay, group_failures
 
 # Counting stops here.
@@ -74,20 +74,6 @@ def bounded_count(runs: Runs) -> int:
 def count_text(number: int) -> str:
     text = number_format(min(number, MAX_COUNT), use_l10n=True, force_grouping=True)
     return f"{text}+" if number > MAX_COUNT else text
-
-
-def search(runs: Runs, term: str) -> Runs:
-    """A whole id or label is found among all runs, and comes first. Other words must be in a recent one."""
-    term, newest = storable(term.strip()), runs.order_by("-id").values_list("id", flat=True)
-    recent = newest.filter(id__gt=next(iter(newest[SEARCH_DEPTH : SEARCH_DEPTH + 1]), 0))
-    for word in term.split()[:10]:
-        in_payload = Q() if conf.ENCRYPTION_KEYS else _contains("payload_json", word)
-        recent = recent.filter(_contains("run_id", word) | _contains("labels", word) | in_payload)
-    has_id = Q(run_id__in=[term, RUN_PREFIX + term])
-    has_label = Q(id__in=RunLabel.objects.filter(name=term).values("run"))
-    matches = (newest.filter(has_id), newest.filter(has_label), recent)
-    found = runs.filter(id__in={pk for each in matches for pk in each[: MAX_COUNT + 1]})
-    return found.order_by(Case(When(has_id, then=0), When(has_label, then=1), default=2), "-id")
 
 
 def _contains(column: str, word: str) -> Q:
@@ -214,8 +200,6 @@ class CreatedFilter(RunFilter):
 
 
 class KeyFilter(RunFilter):
-    """Offered only by the flow-control page's links."""
-
     title, parameter_name = _("key that holds it back"), "key"
 
     def narrow(self, runs: Runs, value: str) -> Runs:
@@ -230,8 +214,6 @@ class KeyFilter(RunFilter):
 
 
 class EndedFilter(RunFilter):
-    """Offered only by the overview's links."""
-
     title, parameter_name = _("end"), "ended"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
@@ -245,8 +227,6 @@ class EndedFilter(RunFilter):
 
 
 class FailureFilter(RunFilter):
-    """Offered only by the links of the page of failures."""
-
     title, parameter_name = _("failure"), "failure"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
@@ -266,9 +246,9 @@ class FailureFilter(RunFilter):
 class RunListPages(RunPages):
     list_display = ("run", "state_badge", "workflow_name", "step", "created")
     list_filter = (
-        *(StateFilter, AttentionFilter, WorkflowFilter),
-        *(LabelFilter, CreatedFilter, EndedFilter, KeyFilter),
-        FailureFilter,
+        *(StateFilter, AttentionFilter, WorkflowFilter, LabelFilter, CreatedFilter),
+        # Only the links of other pages offer these.
+        *(EndedFilter, KeyFilter, FailureFilter),
     )
     list_per_page = 50
     search_fields = ("run_id",)
@@ -287,7 +267,19 @@ class RunListPages(RunPages):
         return RunList
 
     def get_search_results(self, request: HttpRequest, queryset: Runs, search_term: str) -> tuple[Runs, bool]:
-        return search(queryset, search_term) if search_term.strip() else queryset, False
+        """A whole id or label is found among all runs, and comes first. A part must be in a recent run."""
+        if not (term := storable(search_term.strip())):
+            return queryset, False
+        newest = queryset.order_by("-id").values_list("id", flat=True)
+        recent = newest.filter(id__gt=newest[SEARCH_DEPTH : SEARCH_DEPTH + 1].first() or 0)
+        for word in term.split()[:10]:
+            in_payload = Q() if conf.ENCRYPTION_KEYS else _contains("payload_json", word)
+            recent = recent.filter(_contains("run_id", word) | _contains("labels", word) | in_payload)
+        has_id = Q(run_id__in=[term, RUN_PREFIX + term])
+        has_label = Q(id__in=RunLabel.objects.filter(name=term).values("run"))
+        matches = (newest.filter(has_id), newest.filter(has_label), recent)
+        found = queryset.filter(id__in={pk for each in matches for pk in each[: MAX_COUNT + 1]})
+        return found.order_by(Case(When(has_id, then=0), When(has_label, then=1), default=2), "-id"), False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = {"title": _("Runs"), "records": conf.RECORD, **(extra_context or {})}
@@ -299,17 +291,17 @@ class RunListPages(RunPages):
 
     @admin.display(description=_("state"))
     def state_badge(self, run: Any) -> str:
-        state = ("canceled", _("canceling")) if run.is_canceling else (run.state, run.get_state_display())
-        marks = [
-            badge(*state),
-            run.is_overdue and badge("overdue", _("overdue")),
-            run.warning_count and badge("warning", _("warning")),
-            run.is_discarded and badge("canceled", _("discarded")),
+        badges = [
+            ("canceled", _("canceling")) if run.is_canceling else (run.state, run.get_state_display()),
+            run.is_overdue and ("overdue", _("overdue")),
+            run.warning_count and ("warning", _("warning")),
+            run.is_discarded and ("canceled", _("discarded")),
         ]
+        html = format_html_join(" ", '<span class="wf-badge wf-{}">{}</span>', filter(None, badges))
         if run.successor:
             url = self._url("change", run.successor)
-            marks.append(format_html('<a class="wf-label" href="{}">{} ›</a>', url, _("retried")))
-        return format_html_join(" ", "{}", ((mark,) for mark in marks if mark))
+            html += format_html(' <a class="wf-label" href="{}">{} ›</a>', url, _("retried"))
+        return html
 
     @admin.display(description=_("workflow"))
     def workflow_name(self, run: WorkflowRun) -> str:

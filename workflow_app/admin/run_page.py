@@ -6,7 +6,7 @@ from copy import copy
 from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
@@ -29,21 +29,9 @@ from ..records.overdue import Watchdog
 from ..records.updates import TOO_LATE
 from ..status import wording
 from ..status.reasons import Reason, canceling
-from . import timeline
 from .actions import ACTIONS, Action
-from .pages import (
-    FAULTS,
-    MAX_ERROR,
-    MAX_STACK,
-    Reader,
-    RunPages,
-    ends_of,
-    isolated,
-    json_tree,
-    label_links,
-    moment,
-)
-from .timeline import DeliveryRow, StepRow, Value, idle_calls
+from .pages import FAULTS, Reader, RunPages, ends_of, isolated, json_tree, label_links, moment
+from .timeline import MAX_ERROR, MAX_STACK, PHASES, DeliveryRow, Scale, StepRow, Value, idle_calls
 
 Run, Step = WorkflowRun.State, RunStep.State
 Decided, Route = StepConfigDecision.Action, StepConfigDecision.Route
@@ -61,8 +49,6 @@ MAX_OUTPUTS = 200_000
 WHOLE_STACK = MAX_ERROR_LENGTH + 100
 
 _LINK_COLUMNS = ("run_id", "state", "workflow", "parent", "origin")
-
-
 _SETTING_NAMES = {
     "flow_control": _("flow control"),
     "retries": _("retries"),
@@ -96,16 +82,16 @@ def _preview(name: str, size: int = MAX_VALUE) -> dict[str, Any]:
     return {f"{name}_start": Left(f"{name}_json", size), f"{name}_size": Length(f"{name}_json")}
 
 
-class Explained(NamedTuple):
-    """A settings decision, in plain sentences."""
+class Explained:
+    """A settings decision in plain sentences, which ``times`` attempts in a row have made."""
 
-    decision: StepConfigDecision
-    # How many attempts in a row decided the same
-    times: int
-
-    @property
-    def step_name(self) -> str:
-        return isolated(self.decision.step_name)
+    def __init__(self, decision: StepConfigDecision, times: int) -> None:
+        self.decision, self.times, self.step_name = decision, times, isolated(decision.step_name)
+        effective, differing = decision.effective, decision.differing.split(",")
+        self.settings = [
+            (_SETTING_NAMES.get(name, name), _spell(wanted), _spell(effective.get(name)), name in differing)
+            for name, wanted in sorted(decision.wanted.items())
+        ]
 
     @property
     def sentence(self) -> str:
@@ -117,15 +103,6 @@ class Explained(NamedTuple):
         if decision.action == Decided.ASK and not decision.marker:
             return f"{sentence} {_FIRST_STEP if decision.step_number == 1 else _NOT_CARRIED}"
         return f"{sentence} {_CAUSES[decision.marker]}"
-
-    @property
-    def settings(self) -> list[tuple[object, str, str, bool]]:
-        """Each with its name, its wanted and its effective value, and whether those differ."""
-        effective, differing = self.decision.effective, self.decision.differing.split(",")
-        return [
-            (_SETTING_NAMES.get(name, name), _spell(wanted), _spell(effective.get(name)), name in differing)
-            for name, wanted in sorted(self.decision.wanted.items())
-        ]
 
 
 def _spell(value: Any) -> str:
@@ -141,11 +118,11 @@ class RunPage:
 
     def __init__(self, run: Any, page_number: str | None, reader: Reader) -> None:
         self.run, self._reader = run, reader
-        reader.open_run(run)
+        run.error_text = reader.excerpt(run, "error", MAX_ERROR)
         run.is_canceling = not run.has_ended and bool(canceling([run.run_id]))
         self.now = to_datetime(clock.now())
-        self.payload = Value("payload", run.payload_start, run.payload_size)
-        self.result = Value("result", run.result_start, run.result_size)
+        self.payload = Value("payload", "payload", run.payload_start, run.payload_size, reader)
+        self.result = Value("result", "result", run.result_start, run.result_size, reader)
         self.created, self.took = moment(run.created_at), wording.length(run.duration)
         self.due = moment(run.due_at) if run.due_at else ""
         self.current_step = isolated(run.current_step)
@@ -167,12 +144,18 @@ class RunPage:
         self._numbers = (self.page.start_index(), self.page.end_index())
         previews = _preview("output", min(MAX_VALUE, MAX_OUTPUTS // max(len(self.page), 1)))
         self._steps = RunStep.objects.filter(run=run).defer("output_json").annotate(**previews)
-        self.scale = timeline.Scale((each for row in self.rows for each in row.stretches), run.created_at)
+
+        drawn = [each for row in self.rows for each in row.stretches]
+        self.scale = scale = Scale(drawn, run.created_at)
+        for row in self.rows:
+            row.bars, row.cuts = list(map(scale.bar, row.stretches)), scale.cuts_in(row.stretches)
+        phases = {each.phase for each in drawn}
+        self.legend = [(phase, title) for phase, title in PHASES.items() if phase in phases]
 
     @cached_property
     def pending(self) -> list[StepRow]:
         sleeps_last = Case(When(state=Step.SLEEPING, then=1), default=0)
-        return self._rows(self._steps.filter(ended_at=None).order_by(sleeps_last, "number")[:MAX_NAMED], {})
+        return self._rows(self._steps.filter(ended_at=None).order_by(sleeps_last, "number")[:MAX_NAMED])
 
     @property
     def more_pending(self) -> int:
@@ -183,7 +166,7 @@ class RunPage:
         """Why the run stands still, in the words of ``Client.status``."""
         steps = [copy(row.step) for row in self.pending]
         for step in steps:
-            step.subject = isolated(step.subject)
+            step.name, step.subject = isolated(step.name), isolated(step.subject)
         return self._watchdog.reasons.of_record(self.run, steps)
 
     @cached_property
@@ -203,43 +186,34 @@ class RunPage:
         requests = defaultdict(list)
         latest = self._deliveries().filter(step_number__range=self._numbers).order_by("-id")[:MAX_ATTEMPTS]
         for delivery in sorted(latest, key=lambda each: (each.started_at, each.pk)):
-            requests[delivery.step_number].append(DeliveryRow(self._reader.open_delivery(delivery)))
-        rows = self._rows(self._steps.filter(number__range=self._numbers), requests)
+            requests[delivery.step_number].append(DeliveryRow(delivery, self._reader))
+        rows = self._rows(self._steps.filter(number__range=self._numbers))
         done = 0
         if rows:  # count the members of the first group that are on earlier pages
             number, size = rows[0].step.number, rows[0].step.group_size
             done = RunStep.objects.filter(run=self.run, number__lt=number, group_size=size).count() % size
         for row in rows:
+            row.requests = requests[row.step.number]
             if (size := row.step.group_size) > 1:
                 row.place = "first" if done == 0 else "last" if done == size - 1 else "inner"
             done = (done + 1) % size
         return rows
 
-    @property
-    def bars(self) -> list[tuple[StepRow, list[timeline.Bar], list[str]]]:
-        scale = self.scale
-        return [(row, list(map(scale.bar, row.stretches)), scale.cuts_in(row.stretches)) for row in self.rows]
-
-    @property
-    def legend(self) -> list[tuple[str, object]]:
-        drawn = {each.phase for row in self.rows for each in row.stretches}
-        return [(phase, title) for phase, title in timeline.PHASES.items() if phase in drawn]
-
     @cached_property
-    def steps_at_end(self) -> list[RunStep]:
+    def steps_at_end(self) -> list[StepRow]:
         """The steps that were executing when the run ended."""
         if self.run.state not in (Run.FAILED, Run.CANCELED):
             return []
         late = Delivery.objects.filter(run=self.run, outcome=TOO_LATE).values("step_number")
         steps = self._steps.filter(Q(state=Step.RUNNING) | Q(state=Step.SUCCEEDED, number__in=late))
-        return list(map(self._reader.open_step, steps[:MAX_NAMED]))
+        return self._rows(steps[:MAX_NAMED])
 
     @cached_property
     def last_failure(self) -> DeliveryRow | None:
         """The attempt that raised the run's error. A run that timed out has none."""
         failed = self._deliveries(WHOLE_STACK).filter(status__gte=300, error=F("run__error"))
         delivery = self.run.error_size and failed.exclude(kind="failure_callback").order_by("id").last()
-        return DeliveryRow(self._reader.open_delivery(delivery, WHOLE_STACK)) if delivery else None
+        return DeliveryRow(delivery, self._reader, WHOLE_STACK) if delivery else None
 
     @property
     def failure_heading(self) -> object:
@@ -255,14 +229,14 @@ class RunPage:
             return _("Step “%s” failed, and with it the run.") % isolated(name)
         if (name := names.last()) is None:
             return _("The run failed before its first step.")
-        if attempt and attempt.stack_text:
+        if self.last_failure and self.last_failure.stack:
             return _("The run failed after step “%s”, outside any step.") % isolated(name)
         return _("The run failed after step “%s”.") % isolated(name)
 
     @cached_property
     def other_requests(self) -> list[DeliveryRow]:
         latest = self._deliveries().filter(step_number__isnull=True).order_by("-id")[:MAX_ROWS]
-        return [DeliveryRow(self._reader.open_delivery(delivery)) for delivery in reversed(list(latest))]
+        return [DeliveryRow(delivery, self._reader) for delivery in reversed(list(latest))]
 
     @cached_property
     def decisions(self) -> list[Explained]:
@@ -302,23 +276,16 @@ class RunPage:
             .annotate(**ends_of("error", MAX_ERROR), **ends_of("stack", stack_limit))
         )
 
-    def _rows(self, found: QuerySet[RunStep], requests: dict[int | None, list[DeliveryRow]]) -> list[StepRow]:
-        run, steps = self.run, list(map(self._reader.open_step, found))
+    def _rows(self, steps: QuerySet[RunStep]) -> list[StepRow]:
+        run = self.run
+        rows = [StepRow(step, run, self._calls.get(step.number), self.now, self._reader) for step in steps]
         run_ids = [step.subject for step in steps if step.kind == history.INVOKE]
         # A resumed run's children may have been started by the run that failed.
         started = WorkflowRun.objects.filter(parent__in=[run.pk, run.origin_id], run_id__in=run_ids)
         children = {child.run_id: child for child in started.only(*_LINK_COLUMNS).order_by("id")}
-        return [
-            StepRow(
-                step,
-                run,
-                requests.get(step.number, []),
-                children.get(step.subject),
-                self._calls.get(step.number),
-                self.now,
-            )
-            for step in steps
-        ]
+        for row in rows:
+            row.child = children.get(row.step.subject)
+        return rows
 
 
 class SingleRunPages(RunPages):

@@ -4,7 +4,6 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -15,16 +14,15 @@ from django.utils.http import urlencode
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
+from ..codecs import files
 from ..engine.store.formats import called_step
 from ..host import clock
 from ..models import Delivery, EngineLine, EngineMessage, EngineRun, RunStep, WorkflowRun
 from ..models.records import to_datetime
 from ..protocol import history, values
-from ..protocol.history import SLEEPS, WAITS
 from ..records.updates import TOO_LATE
-from ..status import wording
 from ..status.wording import length
-from .pages import isolated, json_tree, moment, visible
+from .pages import Reader, isolated, json_tree, moment, visible
 
 State = RunStep.State
 
@@ -72,6 +70,9 @@ LONG_SECONDS = 10
 LONG_FACTOR = 6
 # In percent of the width, so that an instant stays visible
 MIN_WIDTH = 0.4
+# Characters that are shown of an error, and of its stack
+MAX_ERROR = 1000
+MAX_STACK = 6000
 
 
 class Stretch(NamedTuple):
@@ -93,7 +94,7 @@ def stretches(step: RunStep, attempts: Sequence[Delivery], now: datetime) -> lis
     end = max(step.ended_at or now, step.queued_at)
     # Each phase with its end. A member of a group sleeps before its delivery, not after it.
     marks: list[tuple[str, datetime]] = []
-    sleeps_first = step.kind in SLEEPS and step.group_size > 1
+    sleeps_first = step.kind in history.SLEEPS and step.group_size > 1
     phase = "queued"
     if sleeps_first:
         marks.append(("sleeping", step.due_at or end))
@@ -107,9 +108,9 @@ def stretches(step: RunStep, attempts: Sequence[Delivery], now: datetime) -> lis
         marks[-1] = ("failed", end)
     elif phase == "retrying" or sleeps_first:
         marks.append((phase, end))
-    elif step.kind in SLEEPS and step.state != State.QUEUED:
+    elif step.kind in history.SLEEPS and step.state != State.QUEUED:
         marks += [("sleeping", step.due_at or end), ("queued", end)]
-    elif step.kind in WAITS and step.state != State.QUEUED:
+    elif step.kind in history.WAITS and step.state != State.QUEUED:
         marks.append(("waiting", end))
     elif not attempts:
         marks.append(("running" if step.state == State.SUCCEEDED else "queued", end))
@@ -138,6 +139,7 @@ class Scale:
                 break
             total += gap
         self._is_cut = [gap >= limit for gap in gaps]
+        self.has_cuts = any(self._is_cut)
         places = [0.0, *accumulate(total / 2 if gap >= limit else gap for gap in gaps)]
         self._places = [100 * place / (places[-1] or 1) for place in places]
         self._place_of = dict(zip(self._moments, self._places, strict=True))
@@ -145,7 +147,7 @@ class Scale:
     def bar(self, stretch: Stretch) -> Bar:
         left = min(self._place_of[stretch.start], 100 - MIN_WIDTH)
         width = max(self._place_of[stretch.end] - left, MIN_WIDTH)
-        title = f"{PHASES.get(stretch.phase, _('not to scale'))}: {length(stretch.end - stretch.start)}"
+        title = f"{PHASES[stretch.phase]}: {length(stretch.end - stretch.start)}"
         return Bar(stretch.phase, f"{left:.2f}%", f"{width:.2f}%", title)
 
     def cuts_in(self, drawn: Sequence[Stretch]) -> list[str]:
@@ -153,10 +155,6 @@ class Scale:
         first, last = (bisect_right(self._moments, at) - 1 for at in (drawn[0].start, drawn[-1].end))
         places = self._places
         return [f"{(places[i] + places[i + 1]) / 2:.2f}%" for i in range(first, last) if self._is_cut[i]]
-
-    @property
-    def has_cuts(self) -> bool:
-        return any(self._is_cut)
 
     @property
     def ticks(self) -> list[str]:
@@ -200,36 +198,32 @@ def idle_calls(run: WorkflowRun) -> dict[int, Call]:
     return calls
 
 
-class Value(NamedTuple):
-    """JSON text, or its start. ``name`` is what the URL of the whole calls it."""
+class Value:
+    """A payload, result or output as JSON, or the start of a large one. ``name`` is in the whole's URL."""
 
-    name: str
-    start: str
-    size: int
-
-    @property
-    def is_cut(self) -> bool:
-        return self.size > len(self.start)
-
-    @property
-    def opening(self) -> str:
-        return visible(self.start[:1000])
+    def __init__(self, name: str, kind: str, start: str, size: int, reader: Reader) -> None:
+        if reference := files.read_reference(start.encode(), None):
+            size = reference.size
+        elif size == len(start):
+            start = reader.value(start, kind)
+            size = len(start)
+        self.name, self.start, self.size = name, start, size
+        self.is_cut = size > len(start)
+        self.opening = visible(start[:1000])
 
     @property
     def tree(self) -> SafeString:
         return json_tree(values.decode(self.start))
 
 
-class DeliveryRow(NamedTuple):
-    delivery: Delivery
-
-    @property
-    def took(self) -> str:
-        return wording.length(self.delivery.ended_at - self.delivery.started_at)
-
-    @property
-    def when(self) -> str:
-        return moment(self.delivery.started_at)
+class DeliveryRow:
+    def __init__(self, delivery: Any, reader: Reader, stack_limit: int = MAX_STACK) -> None:
+        self.delivery = delivery
+        self.error = reader.excerpt(delivery, "error", MAX_ERROR)
+        self.stack = reader.excerpt(delivery, "stack", stack_limit)
+        self.when, self.took = moment(delivery.started_at), length(delivery.ended_at - delivery.started_at)
+        self.command = f"python manage.py replay_delivery {delivery.pk}"
+        self.asked = delivery.outcome == "settings-requested"
 
     @property
     def purpose(self) -> object:
@@ -238,26 +232,30 @@ class DeliveryRow(NamedTuple):
             return _("Attempt %d") % (delivery.retried + 1)
         return PURPOSES.get(delivery.outcome or delivery.kind) or delivery.outcome or _("Delivery")
 
-    @property
-    def command(self) -> str:
-        return f"python manage.py replay_delivery {self.delivery.pk}"
 
-    @property
-    def asked(self) -> bool:
-        return self.delivery.outcome == "settings-requested"
-
-
-@dataclass
 class StepRow:
-    step: Any
-    run: Any
-    requests: list[DeliveryRow]
-    child: WorkflowRun | None
-    # Where the request of an open call is, if the broker can tell
-    call: Call | None
-    now: datetime
-    # first, inner or last, in a group
-    place: str = ""
+    """A step on the page. ``call`` says where the request of an open call is, if the broker can tell."""
+
+    def __init__(self, step: Any, run: Any, call: Call | None, now: datetime, reader: Reader) -> None:
+        self.step, self.run, self.call, self.now = step, run, call, now
+        self.requests: list[DeliveryRow] = []
+        self.child: WorkflowRun | None = None
+        self.bars: list[Bar] = []
+        self.cuts: list[str] = []
+        # first, inner or last, in a group
+        self.place = ""
+        self.name, self.subject = isolated(step.name), isolated(step.subject)
+        self.output = Value(str(step.number), step.kind, step.output_start, step.output_size, reader)
+        self.took = length((step.ended_at or now) - step.queued_at)
+        # Of the ``Run`` steps, only an undo has a subject, which says why it was needed.
+        self.is_undo = step.kind == history.RUN and bool(step.subject)
+        is_unattempted = step.state == State.SUCCEEDED and not step.attempts
+        self.is_carried_over = run.origin_id and is_unattempted and step.ended_at == step.queued_at
+        self._was_cut_short = run.state in (WorkflowRun.State.FAILED, WorkflowRun.State.CANCELED)
+        # The fields of a result that the broker has made, such as a child's ``isFailed``
+        is_readable = step.kind in history.WAITS and not self.output.is_cut
+        fields = values.decode(self.output.start) if is_readable else None
+        self._fields: dict[str, Any] = fields if isinstance(fields, dict) else {}
 
     @cached_property
     def state(self) -> tuple[str, object]:
@@ -294,29 +292,14 @@ class StepRow:
         return [tag for tag in tags if tag]
 
     @property
-    def is_undo(self) -> bool:
-        """Of the ``Run`` steps, only an undo has a subject, which says why it was needed."""
-        return bool(self.step.kind == history.RUN and self.step.subject)
-
-    @property
-    def subject(self) -> str:
-        return isolated(self.step.subject)
-
-    @property
     def completed_too_late(self) -> bool:
         is_late = any(request.delivery.outcome == TOO_LATE for request in self.requests)
         return self._was_cut_short and is_late and self.step.state == State.SUCCEEDED
 
     @property
-    def is_carried_over(self) -> bool:
-        step = self.step
-        is_unattempted = step.state == State.SUCCEEDED and not step.attempts
-        return bool(self.run.origin_id and is_unattempted and step.ended_at == step.queued_at)
-
-    @property
     def answer(self) -> str:
         """The status of a call's last answer."""
-        found = _CALL_STATUS.match(self.step.output_start) if self.step.kind == history.CALL else None
+        found = _CALL_STATUS.match(self.output.start) if self.step.kind == history.CALL else None
         return found[1] if found else ""
 
     @cached_property
@@ -334,29 +317,17 @@ class StepRow:
         return {"count": int(count), "query": query, "ends": [] if self.state[0] == State.SUCCEEDED else ends}
 
     @property
-    def output(self) -> Value:
-        return Value(str(self.step.number), self.step.output_start, self.step.output_size)
-
-    @property
-    def took(self) -> str:
-        return wording.length((self.step.ended_at or self.now) - self.step.queued_at)
-
-    @property
     def due(self) -> tuple[str, str] | None:
         """In how long its sleep, its wait or its pause before a retry ends, and when that is."""
         due = self.call.due if self.call else self.step.due_at
         if self.state[0] == State.CANCELED or (self.step.in_race and due != self.step.deadline(self.run)):
             return None
-        return (wording.length(due - self.now), moment(due)) if due and due > self.now else None
+        return (length(due - self.now), moment(due)) if due and due > self.now else None
 
     @cached_property
     def stretches(self) -> list[Stretch]:
         attempts = [request.delivery for request in self.requests if not request.asked]
         return stretches(self.step, attempts, self.now)
-
-    @property
-    def _was_cut_short(self) -> bool:
-        return self.run.state in (WorkflowRun.State.FAILED, WorkflowRun.State.CANCELED)
 
     @property
     def _part_in_race(self) -> object:
@@ -366,10 +337,3 @@ class StepRow:
         # The end of a run cancels the members too, with no winner.
         is_withdrawn = step.ended_at and not (self._was_cut_short and step.ended_at == self.run.ended_at)
         return _("lost the race") if is_withdrawn else _("race")
-
-    @cached_property
-    def _fields(self) -> dict[str, Any]:
-        """The fields of a result that the broker has made, such as a child's ``isFailed``."""
-        is_readable = self.step.kind in history.WAITS and not self.output.is_cut
-        fields = values.decode(self.step.output_start) if is_readable else None
-        return fields if isinstance(fields, dict) else {}

@@ -5,9 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.utils.text import Truncator
 
@@ -37,8 +36,7 @@ PREVIEW_LENGTH = 100
 _PAUSES = (*history.SLEEPS, *history.EVENT_WAITS, history.MAP)
 
 
-@dataclass(frozen=True)
-class StepNews:
+class StepNews(NamedTuple):
     number: int
     status: str
     name: str

@@ -276,9 +276,8 @@ class WorkflowTester:
         """
         if raises is not None and returns is not None:
             raise ValueError("Give returns= or raises=, not both.")
-        if raises is not None and not issubclass(
-            raises if isinstance(raises, type) else type(raises), BaseException
-        ):
+        kind = raises if isinstance(raises, type) else type(raises)
+        if raises is not None and not issubclass(kind, BaseException):
             raise ValueError(f"raises= takes an exception or its class, not {raises!r:.80}.")
         if times is not None and (type(times) is not int or times < 1):
             raise ValueError(f"times= must be a whole number above 0, not {times!r:.80}.")
