@@ -299,11 +299,9 @@ class EventForm(forms.Form):
         super().__init__(data, initial={"waits": ",".join(map(str, waits))})
         field: Any = self.fields["event"]
         field.choices = [(event, isolated(event)) for event in dict.fromkeys(waits.values())]
-        self._open = list(waits)
 
     def clean_waits(self) -> list[int]:
-        text = self.cleaned_data["waits"]
-        return list(map(int, text.split(","))) if text else self._open
+        return list(map(int, (self.cleaned_data["waits"] or self.initial["waits"]).split(",")))
 
     def clean_data_text(self) -> Any:
         text = self.cleaned_data["data_text"].removeprefix("\ufeff")

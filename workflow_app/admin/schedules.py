@@ -67,8 +67,7 @@ class WorkflowScheduleAdmin(Pages):
         return self._render(request, "list", **context)
 
     def _find_view(self, request: HttpRequest, name: str) -> HttpResponse:
-        url = self._url("changelist")
-        return HttpResponseRedirect(f"{url}?{urlencode({'q': unquote(name)})}")
+        return HttpResponseRedirect(self._url("changelist") + "?" + urlencode({"q": unquote(name)}))
 
     def _act(self, request: HttpRequest, action: str, name: str) -> None:
         if action not in _PERMISSIONS or not self._may(request, _PERMISSIONS[action]):

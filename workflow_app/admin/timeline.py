@@ -4,7 +4,7 @@ import math
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -168,8 +168,7 @@ class Scale:
         if index == len(self._places) - 1:
             return self._moments[-1]
         share = (place - self._places[index]) / (self._places[index + 1] - self._places[index])
-        gap: timedelta = self._moments[index + 1] - self._moments[index]
-        return self._moments[index] + share * gap
+        return self._moments[index] + share * (self._moments[index + 1] - self._moments[index])
 
 
 class Call(NamedTuple):
