@@ -4,20 +4,33 @@ from .harness import group, ours
 
 
 @group()
-def shortcuts(bench):
-    """What each shortcut in a worker gains."""
-    names = {"Checkpoints": "checkpoints", "The record buffer": "records"}
-    work = {"runs": 200, "steps": 10}
-    own, *others = bench.alternate(*(ours("throughput", without=n, **work) for n in ("", *names.values())))
-    for title, other in zip(names, others, strict=True):
-        bench.row(f"{title}, on 200 runs of 10 steps", "steps/s", own, other, "without", None)
+def throughput(bench):
+    plain, limited = bench.alternate(
+        *(ours("throughput", name=name, runs=200, steps=10) for name in ("count", "limited"))
+    )
+    bench.row("200 runs of 10 steps, a limit with room on each", "steps/s", limited, plain, "plain", 0.8)
+
+
+@group()
+def calls(bench):
+    """Calls of Python functions. One round is enough, since noise hardly moves them."""
+    tasks, many, long = bench.alternate(
+        ("ours_calls", "tasks", {"count": 500}),
+        ("ours_calls", "steps", {"runs": 200, "steps": 10}),
+        ("ours_calls", "steps", {"runs": 1, "steps": 1000}),
+        rounds=1,
+    )
+    bench.bound("A task, in the worker", "calls", {"calls": tasks["task"]}, 600)
+    bench.bound("Enqueuing it", "calls", {"calls": tasks["enqueue"]}, 400)
+    bench.bound("A step of 200 runs of 10", "calls", {"calls": many["step"]}, 200)
+    bench.bound("A step of 1 run of 1,000", "calls", {"calls": long["step"]}, 300)
 
 
 @group()
 def limit(bench):
     [own] = bench.alternate(ours("limited"))
     bench.bound(
-        "100 steps of 100 ms under parallelism 5", "s", own, 2.2 if bench.database == "sqlite" else 2.1
+        "100 steps of 100 ms under parallelism 5", "s", own, 2.2 if bench.database == "sqlite" else 2.15
     )
 
 

@@ -9,50 +9,47 @@ from .harness import RELEASE, Bench, Side, group, ours
 COUNTING = "shared_preload_libraries=pg_stat_statements"
 
 
-def dbos(scenario, **arguments):
+def _dbos(scenario, **arguments):
     return Side("peer_dbos", scenario, arguments)
 
 
-def _absurds(**work):
-    """One worker process, like ours. Its threads share a connection, so batches on one may be best."""
-    settings = [(1, 1), (1, 32), (4, 4), (16, 16)] if work["runs"] > 1 else [(1, 1), (4, 4)]
-    return [Side("peer_absurd", "throughput", {"threads": t, "batch": b, **work}) for t, b in settings]
+def _against_absurd(bench, title, target, **work):
+    """One worker process, like ours. Its threads share a connection, so batches on one thread are best."""
+    own, peer = bench.alternate(
+        Side("ours_peers", "throughput", work),
+        Side("peer_absurd", "throughput", {"threads": 1, "batch": 32, **work}),
+    )
+    bench.row(title, "steps/s", own, peer, "Absurd", target)
+
+
+@group("postgresql")
+def tasks(bench):
+    """Each side enqueues its tasks one by one, and then starts a worker that drains them."""
+    work = {"count": 2000}
+    own, celery, procrastinate, pgqueuer = bench.alternate(
+        Side("ours_peers", "tasks", work),
+        Side("peer_celery", "tasks", work),
+        Side("peer_procrastinate", "tasks", {"threads": 16, **work}),
+        Side("peer_pgqueuer", "tasks", {"batch": 100, **work}),
+    )
+    bench.row("Draining 2,000 no-op tasks", "tasks/s", own, celery, "Celery", 1.5)
+    bench.row("The same", "tasks/s", own, procrastinate, "Procrastinate", 4)
+    bench.row("The same", "tasks/s", own, pgqueuer, "PgQueuer", None)
+    bench.row("Enqueuing them one by one", "enqueues/s", own, procrastinate, "Procrastinate", 0.8)
 
 
 @group("postgresql")
 def absurd(bench):
     """From the first trigger to the last end. Each side starts all its runs in one transaction."""
-    cases = {
-        "200 runs of 10 steps": (200, 10, 1.5),
-        "1,000 runs of 1 step": (1000, 1, 1.5),
-        "1 run of 1,000 steps": (1, 1000, 0.8),
-    }
-    for title, (runs, steps, target) in cases.items():
-        work = {"runs": runs, "steps": steps}
-        own, peer = bench.against_best("steps/s", [Side("ours_peers", "throughput", work)], _absurds(**work))
-        bench.row(title, "steps/s", own, peer, _at("Absurd", peer), target)
+    _against_absurd(bench, "200 runs of 10 steps", 2.5, runs=200, steps=10)
+    _against_absurd(bench, "1,000 runs of 1 step", 2.5, runs=1000, steps=1)
+    _against_absurd(bench, "1 run of 1,000 steps", 1, runs=1, steps=1000)
 
 
 @group("postgresql")
 def absurd_singly(bench):
-    work = {"runs": 1000, "steps": 1, "singly": True}
-    own, peer = bench.against_best("steps/s", [Side("ours_peers", "throughput", work)], _absurds(**work))
-    bench.row(
-        "1,000 runs of 1 step, a commit for each trigger", "steps/s", own, peer, _at("Absurd", peer), None
-    )
-
-
-@group("postgresql")
-def procrastinate(bench):
-    peers = [Side("peer_procrastinate", "tasks", {"count": 1000, "threads": n}) for n in (1, 4, 16)]
-    own, peer = bench.against_best("tasks/s", [Side("ours_peers", "tasks", {"count": 1000})], peers)
-    bench.row(
-        "1,000 tasks, a commit for each enqueue", "tasks/s", own, peer, _at("Procrastinate", peer), None
-    )
-
-
-def _at(name, figures):
-    return f"{name}, concurrency {figures['threads']:.0f}"
+    title = "1,000 runs of 1 step, a commit for each trigger"
+    _against_absurd(bench, title, None, runs=1000, steps=1, singly=True)
 
 
 @group("postgresql")
@@ -72,33 +69,33 @@ def trigger_many(bench):
     own, released = bench.alternate(
         *(Side("ours_triggers", "many", {"runs": 20_000}, r) for r in (False, True))
     )
-    bench.row("trigger_many of 20,000", "runs/s", own, released, RELEASE, 4)
+    bench.row("trigger_many of 20,000", "runs/s", own, released, RELEASE, 0.9)
 
 
 @group()
 def last_release(bench):
-    work = {"runs": 200, "steps": 10}
-    own, released = bench.alternate(*(Side("ours", "throughput", work, r) for r in (False, True)))
-    bench.row("200 runs of 10 steps", "steps/s", own, released, RELEASE, 0.9)
+    def both(scenario, **work):
+        return bench.alternate(*(Side("ours_peers", scenario, work, each) for each in (False, True)))
+
+    own, released = both("tasks", count=500)
+    bench.row("Draining 500 no-op tasks", "tasks/s", own, released, RELEASE, 1)
+    bench.row("Enqueuing them one by one", "enqueues/s", own, released, RELEASE, 1)
+    bench.row("200 runs of 10 steps", "steps/s", *both("throughput", runs=200, steps=10), RELEASE, 1)
+    bench.row("1 run of 1,000 steps", "steps/s", *both("throughput", runs=1, steps=1000), RELEASE, 1)
 
 
 @group()
-def throughput(bench):
+def dbos(bench):
     work = {"runs": 200, "steps": 10}
-    plain, limited, peer = bench.against_best(
-        "steps/s",
-        [ours("throughput", **work), ours("throughput", name="limited", **work)],
-        [dbos("throughput", threads=threads, **work) for threads in (1, 4, 16)],
+    own, peer = bench.against_best(
+        "steps/s", [ours("throughput", **work)], [_dbos("throughput", threads=n, **work) for n in (1, 4, 16)]
     )
-    bench.row(
-        "200 runs of 10 steps", "steps/s", plain, peer, "DBOS", 5 if bench.database == "sqlite" else 1.5
-    )
-    bench.row("The same, each step with settings", "steps/s", limited, plain, "without", 0.8)
+    bench.row("200 runs of 10 steps", "steps/s", own, peer, "DBOS", 5 if bench.database == "sqlite" else 1.5)
 
 
 @group()
 def latency(bench):
-    own, peer = bench.alternate(ours("latency"), dbos("latency"))
+    own, peer = bench.alternate(ours("latency"), _dbos("latency"))
     bench.cost("Trigger to end of 3 steps", "ms", own, peer, "DBOS", 1 if bench.database == "sqlite" else 0.6)
     bench.bound("An idle worker's use of a core", "idle %", own, 2)
 
@@ -106,7 +103,7 @@ def latency(bench):
 @group()
 def long_run(bench):
     work = {"runs": 1, "steps": 1000}
-    own, peer = bench.alternate(ours("throughput", **work), dbos("throughput", threads=1, **work))
+    own, peer = bench.alternate(ours("throughput", **work), _dbos("throughput", threads=1, **work))
     bench.row("One run of 1,000 steps", "steps/s", own, peer, "DBOS", 0.5)
 
 

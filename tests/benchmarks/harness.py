@@ -17,8 +17,8 @@ from ..support.postgres import Postgres
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-PEERS = ROOT / ".venv-bench"
-RELEASE = "89659a1"
+PEERS = ROOT / ".venv" / "peers"
+RELEASE = "b2d8c3d"
 GROUPS = {}
 
 
@@ -89,17 +89,18 @@ class Bench:
 
     @cached_property
     def _release(self):
+        """The release's package and project, with today's benchmarks, so that both sides do the same."""
         folder = self._folder / "release"
-        folder.mkdir()
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+        shutil.copytree(HERE, folder / "tests" / "benchmarks")
+        (folder / "tests" / "__init__.py").touch()
+        command = ["git", "archive", RELEASE, "workflow_app", "project"]
+        archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
         subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
         return folder
 
     def _measure(self, url, side):
         python = sys.executable if side.module.startswith("ours") else PEERS / "bin" / "python"
         command = [python, "-m", f"tests.benchmarks.{side.module}", side.scenario, json.dumps(side.arguments)]
-        if side.is_released and not (self._release / "tests" / "benchmarks" / f"{side.module}.py").exists():
-            shutil.copy(HERE / f"{side.module}.py", self._release / "tests" / "benchmarks")
         return json.loads(
             self._run(command, url, self._release if side.is_released else ROOT).splitlines()[-1]
         )

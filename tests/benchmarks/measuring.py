@@ -1,6 +1,8 @@
 """What both sides measure with. It needs nothing but the standard library, as the peers import it too."""
 
+import itertools
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -11,6 +13,7 @@ from pathlib import Path
 
 TRIGGERS = 40
 TIMEOUT = 900
+_task_numbers = itertools.count(1)
 
 
 def serve(*scenarios):
@@ -24,12 +27,12 @@ def total(steps):
     return sum(range(steps))
 
 
-def wait_until(condition, each_time=lambda: None):
+def wait_until(condition, each_time=lambda: None, pause=0.25):
     deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "the runs did not end"
         each_time()
-        time.sleep(0.25)
+        time.sleep(pause)
 
 
 @contextmanager
@@ -42,6 +45,32 @@ def peer_worker(module, **arguments):
             yield process
         finally:
             process.kill()
+
+
+def enqueue_tasks(enqueue, count):
+    """One by one, with no worker running. The first call warms up. Returns the calls' values and the rate."""
+    values = [enqueue()]
+    began = time.perf_counter()
+    values += [enqueue() for _ in range(count - 1)]
+    return values, {"enqueues/s": (count - 1) / (time.perf_counter() - began)}
+
+
+def note_task(count):
+    """The body of every side's task. The first and the last of ``count`` tasks print the time."""
+    if next(_task_numbers) in (1, count):
+        os.write(1, b"task at %f\n" % time.time())  # Celery replaces sys.stdout
+    return count
+
+
+def drain_tasks(worker, are_stored, count):
+    """From the start of the worker's first task until another connection sees every result.
+
+    Polling begins with the last task, so that it takes no processor time from the others.
+    """
+    times = (float(line.split()[-1]) for line in worker.stdout if line.startswith(b"task at "))
+    began, _ = itertools.islice(times, 2)
+    wait_until(are_stored, pause=0.005)
+    return {"tasks/s": count / (time.time() - began)}
 
 
 def median_latency(trigger, ended_at):
@@ -75,6 +104,10 @@ def idle_cpu(pid, seconds=5):
     before = used()
     time.sleep(seconds)
     return (used() - before) / 1e9 / seconds * 100
+
+
+def wait_until_idle(worker):
+    wait_until(lambda: idle_cpu(worker.pid, seconds=1) < 5)
 
 
 def processor_ms(pid):

@@ -21,9 +21,8 @@ from django.db.models import Max  # noqa: E402
 from django.urls import resolve  # noqa: E402
 
 from workflow_app import Client, FlowControl  # noqa: E402
-from workflow_app.models import EngineMessage, RunStep, WorkflowRun  # noqa: E402
+from workflow_app.models import RunStep, WorkflowRun  # noqa: E402
 
-from ..support.crowds import add_ended_runs  # noqa: E402
 from . import measuring, stub  # noqa: E402
 from .measuring import wait_until  # noqa: E402
 
@@ -50,27 +49,39 @@ def open_snapshot():
         yield
 
 
+def new_runs():
+    """The records of the runs that are triggered from now on."""
+    return WorkflowRun.objects.filter(id__gt=WorkflowRun.objects.aggregate(last=Max("id"))["last"] or 0)
+
+
+def warm_up(name="count"):
+    """Finish one run, so that what is measured does not pay for the worker's imports."""
+    run = WorkflowRun.objects.filter(run_id=Client().trigger(name, 1))
+    wait_until(run.filter(state="succeeded").exists, pause=0.05)
+
+
 def work_off(name, runs, steps, each_time=lambda: None):
     """Queue runs that all fall due at one moment. Returns that moment, and the checked runs."""
+    measured = new_runs()
     began = time.time() + 0.5 + runs / 1500
-    Client().trigger_many(name, [steps] * runs, not_before=began, label=str(began))
+    Client().trigger_many(name, [steps] * runs, not_before=began)
     assert time.time() < began, "the runs fell due before all were queued"
-    pending = EngineMessage.objects.filter(state__in=["ready", "leased"])
-    measured = WorkflowRun.objects.filter(label_rows__name=str(began))
-    wait_until(lambda: not pending.exists() and not measured.filter(ended_at=None).exists(), each_time)
+    wait_until(lambda: not measured.filter(ended_at=None).exists(), each_time)
     assert measured.filter(state="succeeded", result_json=str(measuring.total(steps))).count() == runs
     return began, measured
 
 
-def throughput(runs, steps, name="count", processes=1, ended=0, held=0, snapshot=False, without=""):
-    os.environ["WITHOUT_SHORTCUT"] = without
+def throughput(runs, steps, name="count", processes=1, ended=0, held=0, snapshot=False):
     is_new = not WorkflowRun.objects.exists()
     if ended and is_new:
+        from ..support.crowds import add_ended_runs  # writes to private tables
+
         add_ended_runs(ended)
-    with workers(processes), open_snapshot() if snapshot else nullcontext():
+    with workers(processes) as [worker, *_], open_snapshot() if snapshot else nullcontext():
         if held and is_new:
             Client().trigger_many("count", [1] * held, flow_control=FlowControl("full", rate=1, period="7d"))
-            wait_until(lambda: not EngineMessage.objects.filter(state="ready").exists())
+            measuring.wait_until_idle(worker)
+        warm_up(name)
         began, measured = work_off(name, runs, steps)
     seconds = measured.aggregate(last=Max("ended_at"))["last"].timestamp() - began
     return {"steps/s": runs * steps / seconds}
@@ -89,12 +100,15 @@ def latency():
 
 
 def limited():
-    """From the first step's start to the last one's end."""
+    """From the first step's start to the last one's end, by the steps' own clocks."""
     with workers():
-        work_off("slow", 100, 1)
-    steps = list(RunStep.objects.filter(state="succeeded"))
-    assert len(steps) == 100
-    return {"s": (max(s.ended_at for s in steps) - min(s.started_at for s in steps)).total_seconds()}
+        warm_up()
+        runs = new_runs()
+        Client().trigger_many("slow", [None] * 100)
+        wait_until(lambda: runs.filter(state="succeeded").count() == 100)
+    spans = [run.result for run in runs]
+    assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) == 5
+    return {"s": max(end for _, end in spans) - min(start for start, _ in spans)}
 
 
 def memory(runs, steps):

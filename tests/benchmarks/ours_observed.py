@@ -14,7 +14,7 @@ from django.core.management import call_command
 from django.db.models import Max
 
 from workflow_app import Client
-from workflow_app.models import EngineMessage, WorkflowRun
+from workflow_app.models import WorkflowRun
 
 from ..support.crowds import add_ended_runs
 from . import observed_settings
@@ -46,7 +46,7 @@ def throughput(runs, steps):
         Client().trigger_many("count", [steps] * runs, not_before=began)
         assert time.time() < began, "the runs fell due before all were queued"
         live = WorkflowRun.objects.filter(ended_at=None)
-        ours.wait_until(lambda: not EngineMessage.objects.exists() and not live.exists())
+        ours.wait_until(lambda: not live.exists())
         ours.wait_until(
             lambda: f'attempts_total{{outcome="succeeded",workflow="count"}} {runs * steps}.0' in read()
         )

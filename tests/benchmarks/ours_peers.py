@@ -1,59 +1,62 @@
-"""This app's side against Absurd and Procrastinate: from the first trigger to the last end."""
+"""This app's side against Absurd and the task queues."""
 
 import time
 from functools import partial
 
+from django.db import transaction
+
 from . import measuring
-from .ours import Client, WorkflowRun, call_command, connection, workers
+from .ours import Client, WorkflowRun, call_command, connection, new_runs, warm_up, workers
 
 # isort: split
-from .workflows import echo
+from .workflows import nothing
 
 
 def _trigger(runs, steps, singly=False):
     client = Client()
     if singly:
         return [client.trigger("count", steps) for _ in range(runs)]
-    return client.trigger_many("count", [steps] * runs)
+    with transaction.atomic():
+        return client.trigger_many("count", [steps] * runs)
 
 
-def _wait(runs):
-    measuring.wait_until(lambda: WorkflowRun.objects.exclude(ended_at=None).count() == runs)
+def _wait(records, runs):
+    measuring.wait_until(lambda: records.exclude(ended_at=None).count() == runs)
 
 
-def _check(runs, steps):
-    assert WorkflowRun.objects.filter(state="succeeded", result_json=measuring.total(steps)).count() == runs
-
-
-def _finish(runs, trigger):
-    """Seconds, and what ``trigger`` returned. Each side has done one run before, and has been idle since."""
-    with workers():
-        _trigger(1, 1)
-        _wait(1)
-        began = time.time()
-        started = trigger()
-        _wait(runs + 1)
-    WorkflowRun.objects.earliest("id").delete()
-    return WorkflowRun.objects.latest("ended_at").ended_at.timestamp() - began, started
+def _check(records, runs, result):
+    assert records.filter(state="succeeded", result_json=result).count() == runs
 
 
 def throughput(runs, steps, singly=False):
-    seconds, _ = _finish(runs, partial(_trigger, runs, steps, singly))
-    _check(runs, steps)
+    """From the first trigger to the last end. Each side has done one run before, and has been idle since."""
+    with workers():
+        warm_up()
+        records, began = new_runs(), time.time()
+        _trigger(runs, steps, singly)
+        _wait(records, runs)
+    _check(records, runs, measuring.total(steps))
+    seconds = records.latest("ended_at").ended_at.timestamp() - began
     return {"steps/s": runs * steps / seconds, "ms/step": 1000 * seconds / (runs * steps)}
 
 
 def tasks(count):
-    seconds, enqueued = _finish(count, lambda: [echo.enqueue(number) for number in range(count)])
-    assert [echo.get_result(each.id).return_value for each in enqueued] == list(range(count))
-    return {"tasks/s": count / seconds}
+    def are_stored():
+        return not any(Client().logs(state="running", page_size=1))
+
+    results, enqueued = measuring.enqueue_tasks(lambda: nothing.enqueue(count), count)
+    with workers() as [worker]:
+        drained = measuring.drain_tasks(worker, are_stored, count)
+    _check(WorkflowRun.objects, count, count)
+    assert {nothing.get_result(each.id).return_value for each in results[::-50]} == {count}
+    return enqueued | drained
 
 
 def step_cost(runs, steps):
     with workers() as [worker], connection.cursor() as cursor:
-        trigger, wait = partial(_trigger, runs, steps), partial(_wait, runs)
+        trigger, wait = partial(_trigger, runs, steps), partial(_wait, WorkflowRun.objects, runs)
         figures = measuring.step_cost(cursor, worker, trigger, wait, runs * steps)
-    _check(runs, steps)
+    _check(WorkflowRun.objects, runs, measuring.total(steps))
     return figures
 
 

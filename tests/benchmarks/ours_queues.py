@@ -10,7 +10,7 @@ from django.db import transaction
 from django.db.models import Max
 
 from workflow_app import Client, FlowControl
-from workflow_app.models import EngineMessage, EngineRun, WorkflowRun
+from workflow_app.models import WorkflowRun
 
 STEPS = 1
 
@@ -18,20 +18,17 @@ STEPS = 1
 def backlog(runs, priorities=1, fairness_keys=0, paused=0, unserved=0):
     """A worker starts on ``runs`` that are all due, so sorting them is part of the time."""
     client = Client()
-    if (paused or unserved) and not EngineRun.objects.exists():
+    if (paused or unserved) and not WorkflowRun.objects.exists():
         client.pause(queue="paused")
         client.trigger_many("count", [1] * (paused or unserved), queue="paused" if paused else "unserved")
-        with ours.workers(1, "--queues", "default,paused"):
-            ours.wait_until(lambda: not EngineMessage.objects.filter(state="ready").exists())
-    label = str(time.time())
+        with ours.workers(1, "--queues", "default,paused") as [worker]:
+            measuring.wait_until_idle(worker)
+    measured = ours.new_runs()
     with transaction.atomic():
         for number in range(kinds := fairness_keys or priorities):
             key = f"tenant-{number}" if fairness_keys else None
             priority = number if priorities > 1 else None
-            client.trigger_many(
-                "count", [STEPS] * (runs // kinds), label=label, priority=priority, fairness_key=key
-            )
-    measured = WorkflowRun.objects.filter(label_rows__name=label)
+            client.trigger_many("count", [STEPS] * (runs // kinds), priority=priority, fairness_key=key)
     newest = measured.order_by("id" if priorities > 1 else "-id")[:1]
     with ours.workers(1, "--queues", "default,paused"):
         began = time.time()

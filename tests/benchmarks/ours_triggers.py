@@ -1,9 +1,9 @@
-"""Starting runs, with no worker. It is also copied into the last release, so it uses only what that has."""
+"""Starting runs, with no worker."""
 
 import time
 
 from . import measuring
-from .ours import Client, EngineMessage, WorkflowRun, call_command
+from .ours import Client, WorkflowRun, call_command
 
 
 def many(runs):
@@ -13,7 +13,7 @@ def many(runs):
     run_ids = client.trigger_many("count", list(range(runs)))
     seconds = time.perf_counter() - began
     assert len(set(run_ids)) == runs
-    assert WorkflowRun.objects.count() == EngineMessage.objects.count() == runs + 1
+    assert WorkflowRun.objects.count() == runs + 1
     assert WorkflowRun.objects.get(run_id=run_ids[-1]).payload == runs - 1
     return {"runs/s": runs / seconds}
 

@@ -58,7 +58,7 @@ def throughput(runs, steps, threads, batch, singly=False):
         _wait(runs + 1)
     _check(task_ids, steps)
     seconds = _ask("SELECT max(completed_at) FROM absurd.r_default").timestamp() - began
-    return {"steps/s": runs * steps / seconds, "threads": threads}
+    return {"steps/s": runs * steps / seconds}
 
 
 def step_cost(runs, steps):

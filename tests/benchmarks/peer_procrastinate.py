@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 
 import procrastinate
 import psycopg
@@ -14,9 +13,10 @@ URL = os.environ["DATABASE_URL"]
 app = procrastinate.App(connector=procrastinate.PsycopgConnector(conninfo=URL))
 
 
-@app.task(name="echo")
-def echo(number):
-    return number
+@app.task(name="nothing")
+async def nothing(count):
+    """Procrastinate would hand a plain function to a thread, which is slower."""
+    return measuring.note_task(count)
 
 
 def work(threads):
@@ -25,23 +25,18 @@ def work(threads):
 
 
 def tasks(count, threads):
-    """It stores no results, so only each task's success can be checked."""
+    """It stores no results, so a task's stored success counts as its result."""
     connection = psycopg.connect(URL, autocommit=True)
 
-    def succeeded():
-        sql = "SELECT count(*), max(at) FROM procrastinate_events WHERE type = 'succeeded'"
-        return connection.execute(sql).fetchone()
+    def are_stored():
+        sql = "SELECT count(*) FROM procrastinate_jobs WHERE status = 'succeeded'"
+        return connection.execute(sql).fetchone() == (count,)
 
     with app.open():
         app.schema_manager.apply_schema()
-        with measuring.peer_worker(__spec__.name, threads=threads):
-            echo.defer(number=0)
-            measuring.wait_until(lambda: succeeded()[0] == 1)
-            began = time.time()
-            for number in range(count):
-                echo.defer(number=number)
-            measuring.wait_until(lambda: succeeded()[0] == count + 1)
-    return {"tasks/s": count / (succeeded()[1].timestamp() - began), "threads": threads}
+        _, enqueued = measuring.enqueue_tasks(lambda: nothing.defer(count=count), count)
+    with measuring.peer_worker(__spec__.name, threads=threads) as worker:
+        return enqueued | measuring.drain_tasks(worker, are_stored, count)
 
 
 if __name__ == "__main__":

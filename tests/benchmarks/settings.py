@@ -1,14 +1,12 @@
 """A production-like project: no debug cursor, records on, and the same durability as the peer."""
 
-import os
-
 from project.settings import *  # noqa: F403
 from project.settings import DATABASES
 
 DEBUG = False
 ALLOWED_HOSTS = ["*"]
 ROOT_URLCONF = "tests.benchmarks.workflows"
-WORKFLOW = {"BROKER": "embedded", "ALWAYS_REPLAY": os.environ.get("WITHOUT_SHORTCUT") == "checkpoints"}
+WORKFLOW = {"BROKER": "embedded"}
 
 DATABASES["default"]["CONN_MAX_AGE"] = 60
 if DATABASES["default"]["ENGINE"].endswith("sqlite3"):

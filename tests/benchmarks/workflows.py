@@ -1,17 +1,18 @@
-import os
 import time
 
+import django
 from django.urls import path
 
 from workflow_app import FlowControl, StepSettings, WorkflowView, steps
-from workflow_app.engine.worker import record_buffer
-from workflow_app.tasks.api import task
 
-# A worker imports this module before it starts.
-if os.environ.get("WITHOUT_SHORTCUT") == "records":
-    record_buffer._is_routine = lambda report: False
+from . import measuring
 
-LOOSE = StepSettings(FlowControl("loose", parallelism=1000), retries=2)
+if django.VERSION < (6,):
+    from django_tasks import task
+else:
+    from django.tasks import task
+
+LOOSE = StepSettings(FlowControl("loose", parallelism=1000))
 TWO_LOOSE = StepSettings([FlowControl("loose", parallelism=1000), FlowControl("fast", rate=100_000)])
 FIVE = StepSettings(FlowControl("five", parallelism=5))
 
@@ -28,8 +29,12 @@ class Count(WorkflowView):
 
 class Slow(WorkflowView):
     def workflow(self, context):
-        context.run("step", lambda: time.sleep(0.1), FIVE)
-        return 0
+        def wait():
+            began = time.time()
+            time.sleep(0.1)
+            return [began, time.time()]
+
+        return context.run("step", wait, FIVE)
 
 
 class Spread(WorkflowView):
@@ -64,8 +69,8 @@ class Agent(WorkflowView):
 
 
 @task
-def echo(number):
-    return number
+def nothing(count):
+    return measuring.note_task(count)
 
 
 urlpatterns = [
