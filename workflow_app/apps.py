@@ -10,9 +10,10 @@ class WorkflowAppConfig(AppConfig):
 
     def ready(self) -> None:
         from .checks import check_app, check_deployment
-        from .records.writer import write
+        from .records.writer import write, write_queued
         from .reporting import listeners
 
         listeners.reported.connect(write)
+        listeners.queued.connect(write_queued)
         checks.register(check_app, "workflow_app")
         checks.register(check_deployment, "workflow_app", deploy=True)

@@ -95,7 +95,10 @@ class Client(Scheduling):
         if len(ids) != len(bodies):
             raise ValueError(f"There are {len(bodies)} payloads, but {len(ids)} run ids.")
         starts = [
-            StartRun(RunAddress(each, url), body, options) for each, body in zip(ids, bodies, strict=True)
+            StartRun(
+                RunAddress(each, url), body, options, has_new_id=run_ids is None and not options.debounce
+            )
+            for each, body in zip(ids, bodies, strict=True)
         ]
         from .brokers.sending import start_runs  # here, so that a models module can use a client
 

@@ -2,11 +2,11 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
@@ -21,6 +21,8 @@ from .protocol.options import RunOptions
 if TYPE_CHECKING:
     from .execution.context import WorkflowContext
     from .reporting.reports import DeliveryReport
+
+T = TypeVar("T")
 
 # Carried values travel in a header, and servers commonly limit a header to 8 KB.
 MAX_CARRIED_SIZE = 4096
@@ -85,6 +87,17 @@ def untraced() -> Iterator[None]:
             for each in installed():
                 stack.enter_context(each._around_worker())
         yield
+
+
+def call_untraced(function: Callable[..., T], *arguments: Any) -> T:
+    try:
+        is_traced = bool(installed())
+    except Exception:
+        is_traced = False
+    if not is_traced:
+        return function(*arguments)
+    with untraced():
+        return function(*arguments)
 
 
 def key_of(middleware: Middleware) -> str:

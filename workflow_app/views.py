@@ -209,7 +209,7 @@ def deliver(
     endpoint = targets.endpoint_at(path)
     if endpoint is None:
         error = UnknownWorkflow(f"No workflow is at {path} any more. Restore its URL, and resume the run.")
-        return DeliveryReport(request, clock.now(), clock.now(), answers.failed(error), error)
+        return DeliveryReport(request, clock.now(), clock.now(), answers.failed(error), error, type(error))
     view = endpoint.view_class(**endpoint.initkwargs)
     view.setup(SimpleLazyObject(lambda: _as_http_request(path, request)), *endpoint.args, **endpoint.kwargs)
     environment = Environment(broker, _once, on_start, substitute)

@@ -18,10 +18,9 @@ def decline():
 
 def in_flight(site):
     """Make the attempts that are due, as a worker's threads would. Their steps are recorded as running."""
-    dispatcher, started = site.worker.dispatcher, []
+    dispatcher = site.worker.dispatcher
     claims = dispatcher.dispatch([], {EngineMessage.Lane.STEPS: 9}).claims
-    attempts = [carry(claim, deliver, started.append) for claim in claims]
-    dispatcher.dispatch([], {}, started)
+    attempts = [carry(claim, deliver, claim.unrecorded.append) for claim in claims]
     site.now += 1
     dispatcher.dispatch([], {})
     return attempts

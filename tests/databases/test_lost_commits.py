@@ -25,7 +25,7 @@ def losing_the_connection():
 
 def test_a_trigger_that_was_rolled_back_returns_no_run_id(deployment):
     with losing_the_connection(), pytest.raises(Error):
-        Client().trigger(Quick, {})
+        Client().trigger(Quick, {}, run_id="given")
 
     assert list(Client().logs()) == []
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.going_on import Turn
 from workflow_app import steps
 from workflow_app.engine.worker.delivery import carry
 from workflow_app.protocol import history
@@ -44,7 +45,7 @@ def test_a_call_that_stays_at_a_group_finds_a_later_member_changed(site):
     first, second, _, last = dispatcher.dispatch([carry(start, deliver)], {"steps": SIZE}).claims
     names[2], following = "changed", [second, last]
 
-    delivered = carry(first, deliver, offer=lambda _: None, stand_by=lambda *_: following.pop(0))
+    delivered = carry(first, deliver, turn=Turn(lambda _: following.pop(0)))
 
     assert (executed, delivered.claim) == (["a", "b"], last)
     assert delivered.answer.error.type == "DivergenceError"

@@ -8,6 +8,7 @@ from django.contrib.auth.models import User
 from django.db import connection
 
 from workflow_app.models import RunStep, WorkflowRun
+from workflow_app.records.pruning import prune
 
 UNKNOWN = [f"unknown-{number}" for number in range(1100)]
 
@@ -62,3 +63,14 @@ def test_a_long_list_selects_the_same_rows_as_a_short_one(site, flow):
 
 def test_the_projects_own_models_are_left_alone():
     assert "json_each" not in str(User.objects.filter(pk__in=range(500)).query)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"unique_for": "1h", "label": "bulk"}])
+def test_many_runs_are_started_listed_canceled_and_pruned(site, flow, options):
+    run_ids = site.client.trigger_many(flow, range(2100), run_ids=list(map(str, range(2100))), **options)
+
+    assert {log.run_id for log in site.client.logs(run_ids, page_size=2100)} == set(run_ids)
+    assert site.client.cancel(workflow=flow, children=True) == 2100
+    site.advance(86400)
+    assert prune("1h")["records"] == 2100

@@ -6,12 +6,12 @@ from functools import reduce
 
 import pytest
 import responses
+from workflow_app.engine.worker.buffer import Buffer
 
 from workflow_app import BrokerError, StepSettings, steps
 from workflow_app.conf import MEGABYTE, conf
 from workflow_app.engine.broker import Engine
 from workflow_app.engine.runs import events
-from workflow_app.engine.worker.buffer import Buffer
 from workflow_app.protocol import headers as h
 from workflow_app.protocol import values
 from workflow_app.protocol.commands import Notify, SaveStep

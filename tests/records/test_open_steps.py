@@ -47,4 +47,4 @@ def test_the_records_are_the_same_after_every_batch(site, monkeypatch, batch, fa
     monkeypatch.setattr(open_steps, "FEW", 1)
 
     assert snapshots(reports, batch) == expected
-    assert max(summary[3] for summary, _ in expected) == 8
+    assert max(summary[3] for summary, _ in expected) == (8 if batch == 1 else 7)

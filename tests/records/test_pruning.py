@@ -132,7 +132,7 @@ def test_a_receipt_outlives_its_run_while_a_successor_can_use_it(site):
     site.serve(workflow, "flow")
     # The step commits, but its result never reaches the broker.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("workflow_app.engine.worker.buffer.Buffer.publish", lambda *_: fail())
+        patch.setattr("workflow_app.engine.worker.delivery.Buffer.publish", lambda *_: fail())
         first = site.run("flow", retries=0).run_id
         second = site.finish(site.client.resume(first)).run_id
     site.advance(31 * DAY)

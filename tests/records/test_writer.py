@@ -1,10 +1,12 @@
 import logging
-from unittest import mock
 
 import pytest
+from django.db import connection
 
 from workflow_app import FlowControl, StepFailed, steps
+from workflow_app.conf import conf
 from workflow_app.models import Delivery, RecordedEntry, RunStep, StepConfigDecision, WorkflowRun
+from workflow_app.replay.recordings import load_run
 
 from .scenes import (
     PAYMENTS,
@@ -143,12 +145,14 @@ def test_an_id_used_again_gets_a_record_of_its_own(site):
     assert [run.result for run in WorkflowRun.objects.filter(run_id="wfr_again").order_by("id")] == [1, 2]
 
 
-def test_each_entry_is_stored_once(site):
+def test_each_entry_is_stored_once(either_site):
+    site = either_site
     run_id = site.start(site.serve(lambda context: [context.run("step", list) for _ in range(10)], "ten"))
 
-    assert list(record(run_id).entries.order_by("position").values_list("position", flat=True)) == [
-        *range(11)
-    ]
+    # The engine's own entries serve a replay.
+    copied = record(run_id).entries.order_by("position").values_list("position", flat=True)
+    assert list(copied) == ([] if conf.broker == "embedded" else [*range(11)])
+    assert len(load_run(run_id).entries) == 11
 
 
 def test_text_that_a_database_refuses_is_stored_readably(site):
@@ -187,11 +191,15 @@ def test_records_that_are_deleted_midway_are_rebuilt_from_the_history(site):
 
 @pytest.mark.breaks_records
 def test_a_failure_to_record_is_logged_and_the_run_goes_on(either_site, caplog):
-    def broken(*_):
-        return list(WorkflowRun.objects.raw("SELECT * FROM no_such_table"))
+    def rename(old, new):
+        with connection.cursor() as cursor:
+            cursor.execute(f"ALTER TABLE {old} RENAME TO {new}")
 
-    with mock.patch("workflow_app.records.writer.find_records", broken):
+    rename(WorkflowRun._meta.db_table, "gone")
+    try:
         log = either_site.run(either_site.serve(quick), "fine")
+    finally:
+        rename("gone", WorkflowRun._meta.db_table)
 
     assert (log.state, log.result) == ("succeeded", "fine")
     assert not WorkflowRun.objects.exists()

@@ -5,7 +5,7 @@ from django.contrib.auth.models import Group
 from tests.support.over_http import SiteOverHttp
 from tests.support.replaying import all_rows, fail, line_of, steps_named
 from workflow_app import FlowControl, signals, steps
-from workflow_app.models import Delivery, Receipt, RecordedEntry
+from workflow_app.models import Delivery, EngineEntry, Receipt
 from workflow_app.protocol.decision import Action
 from workflow_app.replay.recordings import NotRecorded, load_delivery, load_run
 from workflow_app.replay.replayer import Treatment, replay
@@ -271,7 +271,7 @@ def test_a_resumed_run_replays_with_the_history_that_it_inherited(site):
 
 def test_records_that_lack_entries_are_refused(site):
     run_id = site.run(site.serve(steps_named("a", "b"), "flow")).run_id
-    RecordedEntry.objects.filter(position=1).delete()
+    EngineEntry.objects.filter(position=1).delete()
 
     with pytest.raises(NotRecorded, match="has been deleted from the records"):
         load_run(run_id)

@@ -64,7 +64,7 @@ BUGS = [
     Bug(
         "A batch forgets the slots that it has just given out",
         limits.Gate.admit,
-        "self.running += 1",
+        "self.running += count",
         "pass",
     ),
     Bug(
@@ -82,7 +82,12 @@ BUGS = [
         s.crowds(),
     ),
     Bug("A line that was served keeps its turn", lines.save, "line.served or not", "not", s.crowds()),
-    Bug("Only a step's first limit is taken", admission.Admission._admit, "(line):", "(line)[:1]:"),
+    Bug(
+        "Only a step's first limit is taken",
+        admission.Admission._admit,
+        "_gates_of(line):",
+        "_gates_of(line)[:1]:",
+    ),
     Bug("A child that loses its race goes on", winners.decide, 'if "child" in plan', "if False"),
     Bug("A map ignores its parallelism", EngineMap.room.fget, "self.parallelism", "self.total"),
     Bug(

@@ -1,14 +1,12 @@
 """A worker without threads: the simulation chooses when it dispatches, and what it delivers next."""
 
 from contextlib import suppress
-from types import SimpleNamespace
 
 from django.db import OperationalError
 
 from workflow_app import views
-from workflow_app.engine.worker.delivery import Delivered, carry
+from workflow_app.engine.worker.delivery import Delivered, carry, is_member
 from workflow_app.engine.worker.dispatcher import Dispatcher
-from workflow_app.engine.worker.standbys import Standby
 from workflow_app.host import clock
 from workflow_app.host.stopping import Stop, current_stop
 from workflow_app.models import EngineMessage
@@ -27,13 +25,12 @@ CONCURRENCY = 3
 class Worker:
     def __init__(self, scenario, faults, monitor, random, queues):
         self._mode, self._faults, self._monitor, self._random = scenario.mode, faults, monitor, random
-        self._has_checkpoints = scenario.checkpoints
+        self._goes_on = scenario.checkpoints
         self.queues = queues
         self._dispatcher = Dispatcher(queues=queues)
         self.frozen_until = 0
         # Claims that it has yet to deliver, and outcomes that it has yet to settle
         self.claims, self.outcomes = [], []
-        self._news = []
         self.hanging = []
 
     def next_due(self):
@@ -43,10 +40,9 @@ class Worker:
         """Settle some of its outcomes, in any order, and claim what it has room for."""
         offered = self._random.sample(self.outcomes, min(len(self.outcomes), self._random.randint(1, 4)))
         capacity = dict.fromkeys(LANES, max(CONCURRENCY - len(self.claims), 0))
-        news, self._news = self._news, []
         try:
             with suppress(OperationalError), self._faults.process():
-                batch = self._dispatcher.dispatch(offered, capacity, news)
+                batch = self._dispatcher.dispatch(offered, capacity)
                 self.outcomes = [each for each in self.outcomes if each not in offered] + batch.put_off
                 self.claims += batch.claims
         finally:
@@ -60,7 +56,7 @@ class Worker:
         """Deliver any one of its claims, and return that."""
         claim = self.claims.pop(self._random.randrange(len(self.claims)))
         with self._faults.process():
-            delivered = self._carry(claim, self._stand_by)
+            delivered = self._carry(claim, stays=True)
         claim = delivered.claim
         if (error := delivered.answer.error).type == Hangs.__name__:
             delivered = Delivered.timed_out(claim, claim.message.settings.timeout, error.step)
@@ -84,37 +80,41 @@ class Worker:
         if report := self._carry(claim).report:
             listeners.record([report])
 
-    def _carry(self, claim, stand_by=None):
+    def _carry(self, claim, stays=False):
         deliver = views.deliver if self._mode is Mode.BUFFERED else self._deliver_directly
-        token, self._in_hand = current_stop.set(Stop()), claim
+        token, self._in_hand, self._stays = current_stop.set(Stop()), claim, stays
         try:
-            offer = self._offer if self._has_checkpoints else None
-            return carry(claim, deliver, self._step_started, offer, stand_by)
+            return carry(claim, deliver, self._step_started, self if self._goes_on else None)
         finally:
             current_stop.reset(token)
 
-    def _offer(self, checkpoint):
+    def end_step(self, result):
+        return True
+
+    def commit(self, delivered):
+        if following := self._next_member(delivered) if delivered.members else self._go_on(delivered):
+            self._in_hand = following
+            current_stop.set(Stop())
+        return following
+
+    def _go_on(self, delivered):
         following = None
         try:
             with suppress(OperationalError):
                 capacity = {EngineMessage.Lane.STEPS: self._random.randint(0, 1)}
-                following = self._dispatcher.go_on([checkpoint], capacity).get(checkpoint)
+                following = self._dispatcher.go_on([delivered], capacity).get(delivered.claim)
         finally:
             self._monitor.offered(self.queues)
-        if following:
-            self._in_hand = following
-            self._monitor.checkpoints += 1
-            current_stop.set(Stop())
+        self._monitor.checkpoints += bool(following)
         return following
 
-    def _stand_by(self, delivered, members):
-        standby = Standby(SimpleNamespace(claim=delivered.claim, stop=Stop()), members, is_connected=False)
-        if following := next(filter(standby.can_take, self.claims), None):
-            self.claims.remove(following)
-            self.outcomes.append(delivered)
-            self._in_hand = following
-            current_stop.set(Stop())
-        return following
+    def _next_member(self, delivered):
+        for claim in self.claims if self._stays else ():
+            if is_member(claim, delivered.claim.run, delivered.members):
+                self.claims.remove(claim)
+                self.outcomes.append(delivered)
+                return claim
+        return None
 
     def _deliver_directly(self, path, request, outbox, on_start):
         return views.deliver(path, request, DistantEngine(self._faults, self._random), on_start)
@@ -123,4 +123,4 @@ class Worker:
         self._monitor.step_started(self._in_hand, started)
         # A real worker reports only the steps that take a while.
         if self._random.random() < 0.2:
-            self._news.append(started)
+            self._in_hand.unrecorded.append(started)

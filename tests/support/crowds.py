@@ -3,9 +3,9 @@
 from django.db import connection, transaction
 
 from workflow_app.engine.store.ids import new_id
+from workflow_app.host.sql import SQL
 from workflow_app.models import Delivery, EngineEntry, EngineRun, RecordedEntry, RunStep, WorkflowRun
 from workflow_app.models.records import to_datetime
-from workflow_app.models.sql import SQL
 from workflow_app.protocol.names import new_run_id
 from workflow_app.protocol.settings import NO_SETTINGS
 

@@ -8,7 +8,7 @@ from django.utils import timezone, translation
 
 from tests.management.commandline import manage
 from workflow_app import Client, Middleware, NonRetryableError, RunCanceled, Schedule, UnsupportedFeature
-from workflow_app.models import EngineRun, Receipt, WorkflowRun
+from workflow_app.models import EngineRun, WorkflowRun
 from workflow_app.tasks import WorkflowBackend
 from workflow_app.tasks.api import InvalidTask, TaskResultDoesNotExist, signals, task, task_backends
 
@@ -214,7 +214,7 @@ def test_pruning_takes_the_result_with_its_attempts(site):
     result = finish(site, echo.enqueue())
     site.now += 86400
     manage("prune_workflows", "--older-than", "1h")
-    assert not Receipt.objects.exists()
+    assert not EngineRun.objects.exists()
     with pytest.raises(TaskResultDoesNotExist):
         result.refresh()
 
@@ -235,6 +235,11 @@ def test_bad_options_are_a_system_check(settings, given, words):
     assert problems() == []
     settings.TASKS = {"default": {"BACKEND": BACKEND, **given}}
     assert words in problems()[0]
+
+
+def test_settings_that_are_no_dict_do_not_crash_the_checks(settings):
+    settings.WORKFLOW = []
+    assert "workflow_app.E001" in [each.id for each in checks.run_checks()]
 
 
 def test_qstash_is_refused(qstash):

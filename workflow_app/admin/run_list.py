@@ -55,14 +55,13 @@ _COLUMNS = (
 _LINES, _MESSAGES, _RUNS, _RECORDS = (
     model._meta.db_table for model in (EngineLine, EngineMessage, EngineRun, WorkflowRun)
 )
-# The very messages that a key's backlog counts. Only a worker of release 0.1 leaves one in the state held.
+# The very messages that a key's backlog counts
 _HELD = f"""
     SELECT record.id FROM {_RUNS} run
     JOIN {_RECORDS} record ON record.run_id = run.run_id AND record.created_ms = run.created_ms
     WHERE run.id IN (
         SELECT run FROM {_MESSAGES}
         WHERE state = 'queued' AND line IN (SELECT name FROM {_LINES} WHERE held_by = %s)
-        UNION ALL SELECT run FROM {_MESSAGES} WHERE state = 'held' AND flow_key = %s
     )
 """
 
@@ -204,7 +203,7 @@ class KeyFilter(RunFilter):
 
     def narrow(self, runs: Runs, value: str) -> Runs:
         if Feature.LOCAL_RUNS.is_active:
-            return runs.filter(pk__in=RawSQL(_HELD, [value, value]))
+            return runs.filter(pk__in=RawSQL(_HELD, [value]))
         # QStash does not say what it holds. These runs have work under the key that is due and has not begun.
         state, is_due = RunStep.State, Q(due_at__lte=to_datetime(clock.now()))
         steps = RunStep.objects.filter(run=OuterRef("pk"), ended_at__isnull=True, flow_key=value)

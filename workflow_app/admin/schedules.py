@@ -39,8 +39,8 @@ class WorkflowScheduleAdmin(Pages):
             return HttpResponseRedirect(request.get_full_path())
         term = request.GET.get("q", "").strip()
         page = paginate(request, listing.names(storable(term)), self.list_per_page)
-        schedules = listing.statuses(list(page))
-        runs = self._last_runs(request, [each.last_run_id for each in schedules if each.last_run_id])
+        listed = listing.statuses(list(page))
+        runs = self._last_runs(request, [each.last_run_id for each in listed if each.last_run_id])
         rows = [
             {
                 "schedule": each,
@@ -49,14 +49,14 @@ class WorkflowScheduleAdmin(Pages):
                 "last": each.last_at and wording.distance(each.last_at),
                 "run": runs.get(each.last_run_id or ""),
             }
-            for each in schedules
+            for each in listed
         ]
         context = {
             "title": _("Schedules"),
             "term": term,
             "page": page,
             "rows": rows,
-            "pending": [each.name for each in schedules if each.pending],
+            "pending": [each.name for each in listed if each.pending],
             "pending_text": wording.pending_schedules(),
             "reasons": Reasons(),
             "may_pause": self._may(request, "pause"),

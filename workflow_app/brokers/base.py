@@ -11,7 +11,6 @@ from ..protocol.commands import (
     Notify,
     PinLimits,
     Publication,
-    RequestSettings,
     SaveStep,
     SetPaused,
     TakeCare,
@@ -61,7 +60,8 @@ class Publisher(ABC):
 
     # Whether the delivery is only a replay, which must leave its run as it is
     is_dry_run: ClassVar[bool] = False
-    has_checkpoints = False
+    # Whether ``commit`` may ever answer with another delivery
+    goes_on = False
 
     @abstractmethod
     def publish(self, commands: Sequence[Publication]) -> list[Published]: ...
@@ -69,12 +69,12 @@ class Publisher(ABC):
     @abstractmethod
     def wait(self, command: Wait) -> None: ...
 
-    def checkpoint(self, command: SaveStep | RequestSettings, report: DeliveryReport) -> Request | None:
-        """Commit the delivery's one command and give the run's next delivery, or else do nothing."""
-        return None
+    def end_step(self, result: SaveStep | None) -> bool:
+        """A step's function has ended. Returns whether its thread is as a replay would find it."""
+        return False
 
-    def next_member(self, members: range, report: DeliveryReport) -> Request | None:
-        """It may take the finished delivery of a member now, and give that of another, by its number."""
+    def commit(self, report: DeliveryReport, members: range) -> Request | None:
+        """The delivery has given all its commands. Returns the next, if the same call is to make it."""
         return None
 
     def control(self, command: Control) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import TypeVar, cast
@@ -63,6 +64,10 @@ class Engine(Broker):
 
     def publish(self, commands: Sequence[Publication]) -> list[Published]:
         intake.check(commands)
+        if all(map(lifecycle.has_new_id, commands)):
+            # Perhaps only the records are at fault, and the transaction below starts the runs without them.
+            with suppress(Error):
+                return _start_at_once(cast(list[StartRun], commands))
         published = transact(partial(_publish, commands))
         if isinstance(published, BrokerError):
             raise published
@@ -193,11 +198,24 @@ def _transact(operation: Callable[[Transaction], T]) -> T:
     with begin() as transaction:
         result = operation(transaction)
         chores.do(transaction)
-        wakeups.send_hint()
+    if transaction.has_work:
+        after_commit(wakeups.send_hint)
     after_commit(partial(listeners.announce, transaction.reports))
     for follow_up in transaction.follow_ups:
         after_commit(partial(_follow_up, follow_up))
     return result
+
+
+def _start_at_once(starts: list[StartRun]) -> list[Published]:
+    """A run with a new id needs nothing read and nothing locked."""
+    transaction = Transaction(waits=True)
+    with transaction.sql.at_once():
+        published = lifecycle.start(transaction, starts)
+        transaction.flush()
+        listeners.queued.send(None, sql=transaction.sql, reports=transaction.reports)
+    if transaction.has_work:
+        after_commit(wakeups.send_hint)
+    return published
 
 
 def _follow_up(operation: Callable[[Transaction], None]) -> None:

@@ -9,8 +9,8 @@ from django.db.models import Exists, F, Model, OuterRef, Q, QuerySet
 
 from ..host import clock
 from ..host.database import connection, writing
+from ..host.sql import SQL
 from ..models import EngineBacklog, EngineEntry, EngineEvent, EngineGuard, EngineKey, EngineMessage, EngineRun
-from ..models.sql import SQL
 from ..reporting.reports import RunState
 from .broker import Engine
 from .runs import maps

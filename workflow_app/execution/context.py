@@ -9,7 +9,7 @@ from django.utils.datastructures import CaseInsensitiveMapping
 
 from ..brokers.results import Waiter
 from ..codecs.texts import open_headers
-from ..exceptions import UsageError, ValueUnavailable
+from ..exceptions import UsageError
 from ..host.targets import Target
 from ..protocol import headers as h
 from ..protocol.durations import Duration, Moment
@@ -135,10 +135,7 @@ class WorkflowContext(Generic[Payload]):
         the failure of the last attempt.
         """
         if entry := self._runner.recorded(name, RUN):
-            try:  # as runner.read does, without a call for each replayed step
-                return read_result(entry, returns)
-            except ValueUnavailable as error:
-                self._runner.fail(error)
+            return self._runner.read(read_result, entry, returns)
         return self._step(
             Run(name, function, settings, atomic=atomic, catch=catch, returns=returns, **options)
         )

@@ -1,75 +1,152 @@
-"""One pass of a workflow over its history: at most one new step in a delivery, and one outcome for it."""
+"""One call of a workflow: it replays the history, and takes the run on for as long as its broker lets it.
 
+Each new step belongs to a delivery of its own, which ends in one outcome. On QStash that ends the call. A
+worker may commit the outcome and answer with the run's next delivery, which the same call then makes.
+"""
+
+import decimal
 from collections.abc import Callable, Sequence
-from contextvars import copy_context
-from dataclasses import replace
-from functools import partial
-from typing import Any, NoReturn
+from contextvars import Context, copy_context
+from copy import copy
+from functools import cached_property, partial
+from typing import Any, NoReturn, TypeVar
 
-from ..exceptions import DivergenceError, UnsupportedFeature, UsageError
+from ..exceptions import (
+    Canceling,
+    DivergenceError,
+    StepFailed,
+    UnsupportedFeature,
+    UsageError,
+    ValueUnavailable,
+)
 from ..host import clock
 from ..host.stopping import Stop, current_stop
 from ..protocol import errors
-from ..protocol.commands import SaveStep
+from ..protocol import history as histories
+from ..protocol.commands import Care, SaveStep, TakeCare
 from ..protocol.history import CONTINUED, RUN, STEP_CONFIG, History, StepEntry
 from ..protocol.messages import AT_ONCE
+from ..protocol.requests import Request
+from ..protocol.settings import NO_SETTINGS
 from ..reporting.progress import Progress
 from ..reporting.reports import DeliveryReport, StepReport, StepStarted, StepState
-from .checkpoints import pass_checkpoint
 from .cursor import Cursor, workflow_line
 from .environment import Environment
-from .outcomes import Ask, Cancel, Fail, Finish, HandOver, Idle, Outcome, Plan, Publish, Race, Reject
+from .held_values import HeldValues
+from .outcomes import (
+    Ask,
+    Cancel,
+    Concluded,
+    Fail,
+    Finish,
+    HandOver,
+    Idle,
+    Outcome,
+    Plan,
+    Publish,
+    Race,
+    Reject,
+    Undone,
+)
 from .rules import broken_rule, obey_settings, open_transactions
 from .runner import Pause, Runner
 from .steps.base import WITHDRAWN, Attempt, LocalStep, RemoteStep, Step
+from .steps.run import Run
+from .steps.undo import Undo
+
+T = TypeVar("T")
 
 
 class Executor(Runner):
-    def __init__(
-        self, report: DeliveryReport, history: History, environment: Environment, *, allow_empty: bool
-    ) -> None:
-        self._report = report
-        self._history = history
+    request: Request
+
+    def __init__(self, history: History, environment: Environment, *, allow_empty: bool) -> None:
+        super().__init__()
+        self.request = environment.report.request
         self._environment = environment
+        self._broker = environment.broker
         self._cursor = Cursor(history)
         self._outer_transactions = open_transactions()
         # The first outcome stands, whatever the workflow does with the pause that announces it.
         self._outcome: Outcome | None = None
+        # A result that is published once the next step is known
+        self._pending: Publish | None = None
         self._executing: Attempt | None = None
         self._progress: Progress | None = None
         # A later generation has been accepted already.
         self._may_finish = allow_empty or history.first.call_type == CONTINUED
-        self._pending: Publish | None = None
-        self._needs_replay = not environment.broker.has_checkpoints
+        self._canceled_from = history.canceled_from
+        self._has_met_cancel = False
+        # Whether this call may still stand in for the replay of the next delivery
+        self._may_go_on = self._broker.goes_on and self._canceled_from is None
+        self._held = HeldValues()
 
-    def run(self, workflow: Callable[[], object]) -> Outcome:
-        """Nothing is published until the workflow has unwound, and so has left its own transactions."""
+    def run(self, workflow: Callable[[], object], result_type: Any) -> Outcome:
+        """Nothing is published from inside a transaction that the workflow has opened."""
+        # While other members of a large group have no result, a replay could do nothing. A test or
+        # replay_delivery, which has a substitute, wants to see the workflow's code at work all the same.
+        if self._cursor.history.has_early_result and not self._environment.substitute:
+            return Idle()
+        # The language and the URLconf as they are once the workflow has unwound
+        self._outside: Context = copy_context()
         try:
-            result = workflow()
-            if self._pending:
-                self._goes_on(self._pending)
-            # With a pending result, whatever came after it recurs on the next replay.
-            return self._pending or self._outcome or self._finish(result)
+            return self._finish(self._unwind(workflow), result_type)
         except Pause:
             return self._pending or self._outcome or Idle()
         except BaseException as error:
             if not issubclass(type(error), Exception):
-                self._report.exception = error  # an interrupt would not recur
+                self._environment.report.exception = error  # an interrupt would not recur
             elif self._pending or self._outcome:
                 errors.drop_frames(error)
+            # With a pending result, whatever came after it recurs on the next replay.
             return self._pending or self._outcome or Fail(error)
         finally:
             # A failure's frames lead back to this object, which must not close that cycle.
             self._outcome = Idle()
 
-    def _finish(self, result: object) -> Outcome:
+    def _unwind(self, workflow: Callable[[], object]) -> object:
+        try:
+            result = workflow()
+        except Canceling:
+            self._stop(Cancel())
+        except StepFailed as failure:
+            if not (self._has_met_cancel or self._canceled_from is not None):
+                # Every replay would raise it again.
+                self._stop((Undone if failure.is_undone else Fail)(failure, final=True))
+        if self._has_met_cancel or self._canceled_from is not None:
+            self._stop(Cancel())
+        return result
+
+    def _finish(self, result: object, result_type: Any) -> Outcome:
+        pending = self._pending
+        if pending and self._may_go_on and not self._outcome:
+            if pending.step.kind == RUN:
+                return Finish(result, result_type, pending)
+            self._commit(pending)  # the other kinds end only when their result is delivered
+        if outcome := self._pending or self._outcome:
+            return outcome
         self._cursor.check_finished()
-        return Finish(result) if self._may_finish or self._cursor.number > 1 else Reject()
+        return Finish(result, result_type) if self._may_finish or self._cursor.number > 1 else Reject()
+
+    # What the context asks
 
     def recorded(self, name: str, kind: str) -> StepEntry | None:
-        if self._outcome or self._executing:
+        if self._outcome or self._executing or self.is_canceled:
             return None
         return self._cursor.take(name, kind)
+
+    def read(self, reader: Callable[..., T], *arguments: Any) -> T:
+        """If the workflow caught the error of a result that cannot be read, it would take another path."""
+        try:
+            value = reader(*arguments)
+        except ValueUnavailable as error:
+            self._stop(Fail(error))
+        if self._may_go_on:
+            self._held.add(value)
+        return value
+
+    def hand_out(self, payload: object) -> None:
+        self._held.add(payload)
 
     def next_kind(self, name: str) -> str | None:
         return self._cursor.next_kind(name)
@@ -81,10 +158,6 @@ class Executor(Runner):
         return self._executing.idempotency_key() if self._executing else super().idempotency_key()
 
     @property
-    def is_in_step(self) -> bool:
-        return self._executing is not None
-
-    @property
     def should_stop(self) -> bool:
         return (attempt := self._executing) is not None and attempt.stop.is_set
 
@@ -92,8 +165,22 @@ class Executor(Runner):
     def step_name(self) -> str | None:
         return attempt.report.name if (attempt := self._executing) else None
 
+    @property
+    def is_canceled(self) -> bool:
+        """Every call meets a cancel at the same point: after the first result that came too late, or else
+        at the first step that has none. Such a step keeps its number, and never gets a result.
+        """
+        if self._canceled_from is None or self._has_met_cancel:
+            return self._has_met_cancel
+        return bool(self._pending) or self._cursor.number > self._first_late
+
+    @cached_property
+    def _first_late(self) -> float:
+        late = self._cursor.history.steps(self._canceled_from or 0)
+        return min((step.number for step in late if not step.is_plan), default=float("inf"))
+
     def leaves_logging(self) -> bool:
-        self._needs_replay |= self._pending is not None
+        self._may_go_on &= self._pending is None  # only a replay would print the line
         return not self._executing and bool(self._pending or self._outcome or self._cursor.was_here)
 
     def progress(self, value: object) -> None:
@@ -104,14 +191,19 @@ class Executor(Runner):
         )
         return self._progress.set(value)
 
-    def fail(self, error: Exception) -> NoReturn:
-        self._stop(Fail(error))
+    def fail(self, error: Exception, *, final: bool = False) -> NoReturn:
+        self._stop(Fail(error, self.step_name, final))
 
     def cancel(self) -> NoReturn:
-        self._stop(Cancel())
+        if self._outcome or not self.sagas:
+            self._stop(Cancel())
+        # Inside a step, the cancel becomes its result, or no replay would meet it again.
+        self._has_met_cancel = not self._executing
+        raise Canceling
 
     def steps(self, steps: Sequence[Step[Any]]) -> list[Any]:
-        self._raise_if_stopped()
+        if self._outcome:
+            raise Pause
         self._may_finish = True
         if not steps:
             return []
@@ -120,17 +212,17 @@ class Executor(Runner):
             self._refuse(
                 f"Step {steps[0].name!r} is inside step {outer!r}. Declare it in the workflow itself."
             )
+        if (self.sagas or self.is_canceled or self._canceled_from is not None) and not isinstance(
+            steps[0], Undo
+        ):
+            steps = self._admit(steps)
+        in_transaction = open_transactions() > self._outer_transactions
         if self._pending:
-            self._hand_in(steps, self._pending)
-        try:
-            entries = self._cursor.match(steps)
-            if self._report.request.can_be_handed_back:
-                self._cursor.check_newest_patch(steps[0])
-        except DivergenceError as error:
-            self._stop(Fail(error))
-        results = [entry for entry in entries if entry]
+            self._may_go_on &= not in_transaction
+            self._hand_in(self._pending, steps)
+        results = [entry for entry in self._match(steps) if entry]
         if len(results) < len(steps):
-            self._check_rules(steps)
+            self._check_rules(steps, in_transaction=in_transaction)
             results = [self._execute(steps, 0)] if len(steps) == 1 else self._advance_group(steps)
         self._cursor.number += len(steps)
         return [
@@ -138,70 +230,139 @@ class Executor(Runner):
             for step, entry in zip(steps, results, strict=True)
         ]
 
-    def _hand_in(self, steps: Sequence[Step[Any]], pending: Publish) -> None:
-        """The pending result's delivery will execute the next step, so it carries that step's settings."""
-        self._report.upcoming = self._describe(steps, 0)
-        if len(steps) == 1:
-            pending.result = replace(pending.result, settings=steps[0].settings)
-        if not self._goes_on(pending):
-            self._stop(Idle())
+    # Before a new step
 
-    def _goes_on(self, outcome: Publish | Ask) -> bool:
-        """Whether the outcome is committed, and this call of the workflow has become the next delivery."""
-        if self._needs_replay or self._outcome or self._in_transaction():
-            return False
-        if not pass_checkpoint(outcome, self._report, self._environment.broker):
-            return False
-        self._follow_report()
-        return True
+    def _match(self, steps: Sequence[Step[Any]]) -> list[StepEntry | None]:
+        try:
+            entries = self._cursor.match(steps)
+            if self.request.can_be_handed_back:
+                self._cursor.check_newest_patch(steps[0])
+        except DivergenceError as error:
+            self._stop(Fail(error))
+        return entries
 
-    def _follow_report(self) -> None:
-        """Once it has become that of the next delivery."""
-        self.request, self._pending = self._report.request, None
-        assert self.request.history
-        self._history = self._cursor.history = self.request.history
-        self._progress = None
+    def _admit(self, steps: Sequence[Step[Any]]) -> Sequence[Step[Any]]:
+        """In a saga, a step catches its last failure. After a cancel, no step begins but the undos."""
+        if self.is_canceled:
+            raise Canceling
+        if self.sagas:
+            steps = [
+                _changed(step, catch_exhausted=True) if isinstance(step, Run) else step for step in steps
+            ]
+        if self._canceled_from is None or all(self._match(steps)):
+            return steps
+        if self.sagas and len(steps) == 1 and isinstance(steps[0], Run) and steps[0].atomic:
+            # An attempt may have committed and died. Its receipt then gives the result, to be undone too.
+            return [_changed(steps[0], is_canceled=True, settings=NO_SETTINGS)]
+        self._cursor.number += len(steps)
+        self._has_met_cancel = True
+        raise Canceling
 
-    def _check_rules(self, steps: Sequence[Step[Any]]) -> None:
+    def _check_rules(self, steps: Sequence[Step[Any]], *, in_transaction: bool) -> None:
+        care = Care.UNDOES if self.sagas or isinstance(steps[0], Undo) else Care.NONE
         try:
             for step in steps:
                 step.check_features()
+                if not care and isinstance(step, Run) and step.catch_exhausted:
+                    care = Care.CATCHES
         except UnsupportedFeature as error:
             self._stop(Fail(error, step.name))
-        if message := broken_rule(steps, self._cursor.number, in_transaction=self._in_transaction()):
+        if message := broken_rule(steps, self._cursor.number, in_transaction=in_transaction):
             self._refuse(message)
+        if self.request.care is not None and self.request.care < care:
+            self._take_care(care, steps[0].name)
 
-    def _in_transaction(self) -> bool:
-        """Whether the workflow has opened one of its own."""
-        return open_transactions() > self._outer_transactions
+    def _take_care(self, care: Care, step: str) -> None:
+        """The engine must know before a step begins, since neither a crash nor a cancel asks the workflow."""
+        try:
+            is_live = self._broker.take_care(TakeCare(self.request.run, care))
+        except BaseException as error:
+            self._stop(Fail(error, step))
+        if not is_live:
+            self._stop(Idle())
+        self.request.care = care
+
+    # From one delivery to the next
+
+    def _hand_in(self, pending: Publish, steps: Sequence[Step[Any]]) -> None:
+        """The pending result's delivery will execute the next step, so it carries that step's settings."""
+        self._environment.report.upcoming = self._describe(steps, 0)
+        if len(steps) == 1 and steps[0].settings is not NO_SETTINGS:
+            pending.result = SaveStep(
+                self.request.run, pending.result.body, steps[0].settings, pending.result.timing
+            )
+        if not self._commit(pending):
+            self._stop(Idle())
+
+    def _commit(self, outcome: Outcome, members: range = range(0)) -> bool:
+        """Hand the delivery in. Returns whether the broker has answered with the next, for this call to make.
+
+        That is the delivery of the outcome's message or, at a large group, of any of these members.
+        """
+        if not self._may_go_on:
+            return False
+        report = self._environment.report
+        try:
+            report.answer = self._outside.run(outcome.conclude, self._broker, report)
+        except Exception as error:  # it recurs once the workflow has unwound, which must not see it
+            errors.drop_frames(error)
+            return False
+        report.ended_at = clock.now()
+        request = self._broker.commit(report, members)
+        self._pending = self._progress = None
+        if request is None or request.history is None:
+            self._outcome = Concluded(report.answer)
+            return False
+        self.request, self._cursor.history, self._outcome = request, request.history, None
+        self._environment.report = DeliveryReport(request, clock.now())
+        return True
 
     def _advance_group(self, steps: Sequence[Step[Any]]) -> NoReturn:
-        first, own = self._cursor.number, self._history.own_step
-        if own and own.is_plan and 0 <= own.number - first < len(steps):
-            self._execute(steps, own.number - first)
-        elif not any(self._history.plan(first + index) for index in range(len(steps))):
-            members = [(step, self._describe(steps, index)) for index, step in enumerate(steps)]
+        """A replay builds all the members, so one for each of them would cost the square of their number."""
+        members = range(self._cursor.number, self._cursor.number + len(steps))
+        checked = self._cursor.history.length
+        while True:
+            try:
+                self._advance_member(steps, members)
+            except Pause:
+                outcome, is_large = self._outcome, len(steps) >= histories.LARGE_GROUP
+                if not (
+                    is_large and isinstance(outcome, Publish | HandOver) and self._commit(outcome, members)
+                ):
+                    raise
+            try:
+                self._cursor.check_members(steps, checked)
+            except DivergenceError as error:
+                self._stop(Fail(error))
+            checked = max(checked, self._cursor.history.length)
+
+    def _advance_member(self, steps: Sequence[Step[Any]], members: range) -> NoReturn:
+        history = self._cursor.history
+        if (own := history.own_step) and own.is_plan and own.number in members:
+            self._execute(steps, own.number - members.start)
+        elif not any(map(history.plan, members)):
+            reports = [self._describe(steps, index) for index in range(len(steps))]
             if steps[0].in_race:
-                self._stop(
-                    Race([self._prepare(steps, index, each) for index, (_, each) in enumerate(members)])
-                )
-            self._stop(Plan(members))
+                self._stop(Race([self._prepare(steps, index, each) for index, each in enumerate(reports)]))
+            self._stop(Plan(list(zip(steps, reports, strict=True))))
         self._stop(Idle())
+
+    # A new step
 
     def _execute(self, steps: Sequence[Step[Any]], index: int) -> StepEntry:
         """Returns only if the result is pending, for the workflow to go on with."""
-        step = steps[index]
-        self._report.step = report = self._describe(steps, index)
+        step, delivery = steps[index], self._environment.report
+        delivery.step = report = self._describe(steps, index)
         if step.settings:
-            requested = self._history.own.call_type == STEP_CONFIG
-            if instead := obey_settings(step.settings, report, self._report, requested=requested):
-                if not (isinstance(instead, Ask) and self._goes_on(instead)):
+            requested = self._cursor.history.own.call_type == STEP_CONFIG
+            if instead := obey_settings(step.settings, report, delivery, requested=requested):
+                if not (isinstance(instead, Ask) and self._commit(instead)):
                     self._stop(instead)
                 return self._execute(steps, index)
         step, attempt = self._prepare(steps, index, report)
-        if isinstance(step, RemoteStep):
+        if not isinstance(step, LocalStep):
+            assert isinstance(step, RemoteStep)
             self._stop(HandOver(step, attempt))
-        assert isinstance(step, LocalStep)
         outcome = self._perform(step, attempt)
         if len(steps) > 1 or not step.defers_result:
             self._stop(outcome)
@@ -211,33 +372,34 @@ class Executor(Runner):
     def _prepare(
         self, steps: Sequence[Step[Any]], index: int, report: StepReport
     ) -> tuple[Step[Any], Attempt]:
-        step = steps[index]
-        if self._environment.substitute:
-            step = self._environment.substitute(step)
+        step, environment = steps[index], self._environment
+        if environment.substitute:
+            step = environment.substitute(step)
         key = partial(self._cursor.idempotency_key, step.name, steps[:index])
-        broker, once = self._environment.broker, self._environment.once
+        stop = current_stop.get() or Stop()
         return step, Attempt(
-            self._report.request,
-            report,
-            broker,
-            once,
-            key,
-            self._raise_if_stopped,
-            current_stop.get() or Stop(),
+            self.request, report, self._broker, environment.once, key, self._raise_if_stopped, stop
         )
 
     def _perform(self, step: LocalStep[Any], attempt: Attempt) -> Publish:
-        request, report = self._report.request, attempt.report
+        """A step has a clean edge: the code after it sees nothing of it but its result, as in a replay."""
+        request, report, environment = self.request, attempt.report, self._environment
         report.state = StepState.RUNNING
-        if step.kind == RUN and self._environment.on_start:
-            self._environment.on_start(StepStarted(request, report, self._report.started_at))
-        self._executing, began = attempt, clock.now()
+        if step.kind == RUN and environment.on_start:
+            environment.on_start(StepStarted(request, report, environment.report.started_at))
+        snapshot = self._held.snapshot() if self._may_go_on else None
+        # Django keeps the language and the time zone in context variables too.
+        context = copy_context()
+        context.run(decimal.setcontext, decimal.getcontext().copy())
+        self._executing, began, result = attempt, clock.now(), None
         try:
-            # What it sets, such as the language, would reach later steps only if no replay came between.
-            report.out = copy_context().run(step.perform, attempt)
-            body = step.result_body(report)
-        except BaseException as error:
+            report.out = context.run(step.perform, attempt)
             self._raise_if_stopped()
+            # A member has slept already, on its plan step.
+            timing = step.timing if report.group_size == 1 else AT_ONCE
+            report.due = None if timing is AT_ONCE or not timing else timing.due(clock.now())
+            result = SaveStep(request.run, step.result_body(report), NO_SETTINGS, timing)
+        except BaseException as error:
             # A broker that lacks step settings would go on retrying by the run's limit.
             retries = step.settings.retries
             spent = retries is not None and request.retried >= retries and not request.marker
@@ -246,11 +408,12 @@ class Executor(Runner):
             self._executing, report.duration = None, max(clock.now() - began, 0.0)
             if self._progress:
                 self._progress.close()
-        self._raise_if_stopped()
-        # A member has slept already, on its plan step.
-        timing = step.timing if report.group_size == 1 else AT_ONCE
-        report.due = timing.due(clock.now()) if timing else None
-        return Publish(report, SaveStep(request.run, body, timing=timing))
+            if step.kind == RUN:
+                self._may_go_on &= self._broker.end_step(result)
+            attempt.stop.finish()
+        if snapshot and self._held.have_changed(snapshot):
+            self._may_go_on = False
+        return Publish(report, result)
 
     def _describe(self, steps: Sequence[Step[Any]], index: int) -> StepReport:
         step = steps[index]
@@ -264,7 +427,7 @@ class Executor(Runner):
         )
 
     def _refuse(self, message: str) -> NoReturn:
-        self._stop(Fail(UsageError(f"{message} ({workflow_line()})"), self.step_name))
+        self.fail(UsageError(f"{message} ({workflow_line()})"))
 
     def _stop(self, outcome: Outcome) -> NoReturn:
         self._outcome = self._outcome or outcome
@@ -273,3 +436,10 @@ class Executor(Runner):
     def _raise_if_stopped(self) -> None:
         if self._outcome:
             raise Pause
+
+
+def _changed(step: Run[Any], **attributes: object) -> Run[Any]:
+    """A copy, since the workflow may use its own again."""
+    changed = copy(step)
+    vars(changed).update(attributes)
+    return changed

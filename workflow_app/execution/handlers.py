@@ -25,10 +25,10 @@ from ..reporting.reports import DeliveryReport, RunEnded, RunState
 from . import around, recent_histories
 from .context import WorkflowContext
 from .environment import Environment
-from .outcomes import Fail, Finish, Outcome, Reject
+from .executor import Executor
+from .outcomes import Fail, Outcome, Reject
 from .publishing import RunIsOver, save
 from .runner import AfterFailure, DryRun
-from .saga_executor import CanceledExecutor, SagaExecutor
 from .steps.call import call_out
 
 
@@ -50,20 +50,24 @@ class Workflow(Protocol):
 
 
 def handle(workflow: Workflow, request: Request, environment: Environment) -> DeliveryReport:
-    """Answer a verified request. Whatever is raised, even an interrupt, becomes the answer."""
-    report = DeliveryReport(request, clock.now())
+    """Answer a verified request, and give the report of the last delivery that the call made.
+
+    Whatever is raised, even an interrupt, becomes the answer.
+    """
+    environment.report = DeliveryReport(request, clock.now())
     outside = is_delivering.set(True)
     try:
-        report.answer = _HANDLERS[request.kind](workflow, report, environment)
+        answer = _HANDLERS[request.kind](workflow, environment.report, environment)
     except RunIsOver:
-        report.answer = answers.handled(request.run.run_id, "run-is-over")
+        answer = answers.handled(request.run.run_id, "run-is-over")
     except BaseException as error:
-        step = report.step.name if report.step else None
-        report.answer = Fail(error, step).conclude(environment.broker, report)
+        step = environment.report.step
+        answer = Fail(error, step.name if step else None).conclude(environment.broker, environment.report)
     finally:
         is_delivering.reset(outside)
-    report.answer = texts.seal_answer(report.answer, report.exception)
-    report.ended_at = clock.now()
+    report = environment.report
+    report.answer = texts.seal_answer(answer, report.exception)
+    report.ended_at = report.ended_at or clock.now()
     return report
 
 
@@ -77,20 +81,16 @@ def _delivery(workflow: Workflow, report: DeliveryReport, environment: Environme
     history.check()
     if history.is_repeat:
         return answers.handled(request.run.run_id, "duplicate")
-    kind = SagaExecutor if history.canceled_from is None else CanceledExecutor
-    executor = kind(report, history, environment, allow_empty=workflow.allow_empty)
+    executor = Executor(history, environment, allow_empty=workflow.allow_empty)
     context = WorkflowContext(request, None, executor)
 
     def run() -> Outcome:
-        return _parse(workflow, context, history.first.data) or _typed(
-            executor.run(partial(workflow.workflow, context)), workflow
-        )
+        if refusal := _parse(workflow, context, history.first.data):
+            return refusal
+        executor.hand_out(context.request_payload)
+        return executor.run(partial(workflow.workflow, context), workflow.result_type)
 
-    return around.outcome(context, run).conclude(environment.broker, report)
-
-
-def _typed(outcome: Outcome, workflow: Workflow) -> Outcome:
-    return Finish(outcome.result, workflow.result_type) if isinstance(outcome, Finish) else outcome
+    return around.outcome(context, run).conclude(environment.broker, environment.report)
 
 
 def _call_result(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:

@@ -36,15 +36,22 @@ class Idle(Outcome):
 
 
 @dataclass(slots=True)
+class Concluded(Outcome):
+    """The broker has the delivery's commands already."""
+
+    answer: Answer
+
+    def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
+        return self.answer
+
+
+@dataclass(slots=True)
 class Publish(Outcome):
     step: StepReport
     result: SaveStep
 
     def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
         save(broker, self.result)
-        return self.accepted(report)
-
-    def accepted(self, report: DeliveryReport) -> Answer:
         self.step.state = StepState.SLEEPING if self.result.timing else StepState.SUCCEEDED
         return _handled(report, "step-published")
 
@@ -106,23 +113,27 @@ class Ask(Outcome):
                 f"The step-config request for step {self.step.name!r} was {verdict}, as the broker has an "
                 "earlier copy. The run goes on when that one is delivered."
             )
-        return self.accepted(report)
-
-    def accepted(self, report: DeliveryReport) -> Answer:
         return _handled(report, "settings-requested")
 
 
 @dataclass(slots=True)
 class Finish(Outcome):
     result: object
-    declared: Any = None
+    declared: Any
+    # The last step's result, for a broker that commits it together with the run's end
+    last: Publish | None = None
 
     def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
-        run = report.request.run
-        text = chain.write(self.result, "The workflow's result", "result", self.declared)
+        run, published = report.request.run, self.last and self.last.conclude(broker, report)
+        try:
+            text = chain.write(self.result, "The workflow's result", "result", self.declared)
+        except Exception:
+            if not published:
+                raise
+            return published  # the error recurs in the next delivery, where it cannot repeat the step
         if broker.finish(EndRun(run.run_id, b"" if self.result is None else text.encode())):
             report.ending = RunEnded(run, clock.now(), RunState.SUCCEEDED, text)
-        return _handled(report, "finished")
+        return published or _handled(report, "finished")
 
 
 class Cancel(Outcome):
@@ -151,7 +162,7 @@ class Fail(Outcome):
     final: bool = False
 
     def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
-        report.exception = self.error
+        report.exception, report.error_class = self.error, type(self.error)
         answer = answers.failed(self.error, self.step, final=self.final)
         if report.step:
             is_last = answer.is_final or report.request.is_last_attempt

@@ -16,22 +16,26 @@ class RunIsOver(Exception):
     """The broker takes no more messages for this run: it was canceled, or has failed."""
 
 
+def _raise_if_over(broker: Publisher, run: RunAddress, error: BrokerError) -> None:
+    """A 400 usually means that the run has ended. If it has not, silence would leave it stuck."""
+    if error.status == 400 and broker.history(run.run_id) is None:
+        raise RunIsOver from error
+
+
 @contextmanager
 def unless_over(broker: Publisher, run: RunAddress) -> Iterator[None]:
-    """A 400 usually means that the run has ended. If it has not, silence would leave it stuck."""
     try:
         yield
     except BrokerError as error:
-        if error.status == 400 and broker.history(run.run_id) is None:
-            raise RunIsOver from error
+        _raise_if_over(broker, run, error)
         raise
 
 
 def save(broker: Publisher, result: SaveStep) -> None:
     try:
-        with unless_over(broker, result.run):
-            broker.publish([result])
+        broker.publish([result])
     except BrokerError as error:
+        _raise_if_over(broker, result.run, error)
         if not (error.is_refusal and result.settings):
             raise
         # The next step will ask for its settings itself, and the refusal will fall on it.

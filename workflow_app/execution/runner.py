@@ -2,10 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from ..exceptions import UsageError, ValueUnavailable
+from ..exceptions import UsageError
 from ..protocol.history import StepEntry
 from ..protocol.requests import Request
 from .steps.base import Step
@@ -21,8 +20,12 @@ class Pause(BaseException):
 
 
 class Runner(ABC):
-    # Of the delivery in hand, once a checkpoint has replaced the one that the call began with
+    # Of the delivery in hand, which need not be the one that the call began with
     request: Request | None = None
+
+    def __init__(self) -> None:
+        # Those that the workflow is in, outermost first
+        self.sagas: list[Saga] = []
 
     @abstractmethod
     def steps(self, steps: Sequence[Step[Any]]) -> list[Any]:
@@ -30,15 +33,6 @@ class Runner(ABC):
 
     @abstractmethod
     def cancel(self) -> NoReturn: ...
-
-    @cached_property
-    def sagas(self) -> list["Saga"]:
-        """Those that the workflow is in, outermost first."""
-        return []
-
-    @property
-    def is_in_step(self) -> bool:
-        return False
 
     @property
     def is_canceled(self) -> bool:
@@ -70,13 +64,11 @@ class Runner(ABC):
         return None
 
     def read(self, reader: Callable[..., T], *arguments: Any) -> T:
-        """If the workflow caught the error of a result that cannot be read, it would take another path."""
-        try:
-            return reader(*arguments)
-        except ValueUnavailable as error:
-            self.fail(error)
+        """The workflow's value for a recorded result."""
+        return reader(*arguments)
 
-    def fail(self, error: Exception) -> NoReturn:
+    def fail(self, error: Exception, *, final: bool = False) -> NoReturn:
+        """End the attempt with this error, which the workflow cannot catch."""
         raise error
 
     def passed_before(self, marker: str) -> bool:

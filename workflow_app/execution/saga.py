@@ -30,7 +30,7 @@ class Saga:
         **options: "Unpack[RunStepOptions]",
     ) -> None:
         """Register a step that executes only if the saga is undone. The options are those of ``run``."""
-        if self._runner.is_in_step or self not in self._runner.sagas:
+        if self._runner.step_name or self not in self._runner.sagas:
             raise UsageError(
                 f"Register undo {name!r} in the workflow itself, inside `with context.saga() as saga:` "
                 "and outside any step's function."
@@ -38,7 +38,7 @@ class Saga:
         self._undos.append(Undo(name, function, settings, **options))
 
     def __enter__(self) -> "Saga":
-        if self._runner.is_in_step:
+        if self._runner.step_name:
             raise UsageError("A saga cannot be inside a step. Open it in the workflow itself.")
         self._runner.sagas.append(self)
         return self

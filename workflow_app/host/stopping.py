@@ -12,7 +12,8 @@ from . import clock
 class Stop:
     """An attempt's own. Its worker sets the flags, from another thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, lease: str = "") -> None:
+        self.lease = lease
         # The worker has settled it as timed out, and has ended its transactions.
         self.was_interrupted = False
         # Its outcome will be dropped: its lease is lost, or its run has ended.
@@ -29,8 +30,14 @@ class Stop:
             # A virtual clock stands still while a step hangs.
             self._deadline, self._real_deadline = clock.now() + timeout, time.monotonic() + timeout
 
+    def finish(self) -> None:
+        """A step's timeout does not cover the workflow's code after it."""
+        self.timeout = None
+
     @property
     def has_timed_out(self) -> bool:
+        if self.timeout is None:
+            return False
         return time.monotonic() >= self._real_deadline or clock.now() >= self._deadline
 
     @property

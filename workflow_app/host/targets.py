@@ -24,7 +24,7 @@ from ..protocol.options import RunOptions
 Target = type[Any] | str
 
 # Tasks have paths, so that they are runs like any other. But no URLconf serves these.
-_TASKS = "/.tasks/"
+TASKS = "/.tasks/"
 
 
 @dataclass(frozen=True)
@@ -66,17 +66,19 @@ def endpoint_at(path: str) -> Endpoint | None:
     return _endpoint_at(get_resolver(), path.partition("?")[0]) if _has_urls() else None
 
 
+@lru_cache(maxsize=4096)
 def task_path(name: str) -> str:
-    return iri_to_uri(f"{_TASKS}{name}/")
+    return iri_to_uri(f"{TASKS}{name}/")
 
 
 def is_task(url: str) -> bool:
-    return _TASKS in url
+    return TASKS in url
 
 
+@lru_cache(maxsize=4096)
 def task_name(path: str) -> str:
     """The dotted path of the task that a path stands for, or nothing."""
-    return unquote(path.removeprefix(_TASKS).rstrip("/")) if path.startswith(_TASKS) else ""
+    return unquote(path.removeprefix(TASKS).rstrip("/")) if path.startswith(TASKS) else ""
 
 
 def local_path(url: str) -> str | None:
@@ -177,7 +179,7 @@ def _is_workflow(view_class: object) -> bool:
 @lru_cache(maxsize=4096)
 def _task_endpoint(name: str) -> Endpoint | None:
     with suppress(ImportError):  # a worker that lacks django-tasks leaves the run to one that has it
-        view_class = import_string("workflow_app.tasks.workflow.TaskWorkflow")
+        view_class = import_string("workflow_app.tasks.runs.TaskWorkflow")
         return Endpoint(view_class, {"task_name": name}, name, task_path(name), (), {})
     return None
 

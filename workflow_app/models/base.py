@@ -1,7 +1,7 @@
 """What the app's models share: their database, and two ways to keep a value as text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
@@ -52,8 +52,15 @@ class JSONText(_TextField):
 
     _encode = json.JSONEncoder(separators=(",", ":")).encode
 
-    def get_prep_value(self, value: Any) -> str:
-        return "{}" if value == {} else JSONText._encode(value)
+    def get_prep_value(self, value: Any) -> str | None:
+        if value is None:
+            return None
+        return JSONText._encode(value) if value or not isinstance(value, dict | list) else repr(value)
+
+    def load_all(self, texts: Iterable[str | None]) -> Iterable[Any]:
+        """A batch's values, with one call of the parser."""
+        values: list[Any] = loads(f"[{','.join([text or 'null' for text in texts])}]")
+        return values
 
     def from_db_value(self, value: str | None, *_: object) -> Any:
         return None if value is None else loads(value)
@@ -62,27 +69,30 @@ class JSONText(_TextField):
         return json.loads(value) if isinstance(value, str) else value
 
     def value_to_string(self, obj: models.Model) -> str:
-        return self.get_prep_value(self.value_from_object(obj))
+        return self.get_prep_value(self.value_from_object(obj)) or "null"
 
 
 class SettingsText(JSONText):
     """``StepSettings``, whole."""
 
     def get_prep_value(self, value: StepSettings) -> str:
-        return _write_settings(value)
+        return write_settings(value)
+
+    def load_all(self, texts: Iterable[Any]) -> Iterable[StepSettings]:
+        return map(read_settings, texts)
 
     def from_db_value(self, value: str | None, *_: object) -> StepSettings | None:
-        return None if value is None else _read_settings(value)
+        return None if value is None else read_settings(value)
 
     def to_python(self, value: Any) -> Any:
-        return _read_settings(value) if isinstance(value, str) else value
+        return read_settings(value) if isinstance(value, str) else value
 
 
 @lru_cache(maxsize=1024)
-def _write_settings(settings: StepSettings) -> str:
+def write_settings(settings: StepSettings) -> str:
     return json.dumps(store_settings(settings), separators=(",", ":"))
 
 
 @lru_cache(maxsize=1024)
-def _read_settings(text: str) -> StepSettings:
+def read_settings(text: str) -> StepSettings:
     return load_settings(json.loads(text))

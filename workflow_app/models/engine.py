@@ -4,6 +4,8 @@ Times are Unix seconds and bodies are base64, so neither time zones nor encoding
 Rows refer to each other by plain ids: the engine writes them in batches, and deletes them itself.
 """
 
+from typing import Any
+
 from django.db import models
 
 from ..host import clock
@@ -36,7 +38,7 @@ class EngineRun(EngineModel):
     # Repeated on every request of the run
     headers = JSONText(default=dict)
     settings = SettingsText()
-    fairness_key = models.CharField(max_length=255, default="", db_default="")
+    fairness_key = models.CharField(max_length=255, default="")
     # Each with a comma on both sides, for searching
     labels = models.TextField(default="")
     # Its URL and the headers that configure it, or nothing
@@ -62,7 +64,7 @@ class EngineRun(EngineModel):
 
     state = models.CharField(max_length=16, default=LIVE)
     # A protocol.commands.Care
-    care = models.SmallIntegerField(default=0, db_default=0)
+    care = models.SmallIntegerField(default=0)
     ended_at = models.FloatField(null=True)
     result = models.TextField(default="")
     # The last answer of a failed run, and how its failure callback went
@@ -70,6 +72,8 @@ class EngineRun(EngineModel):
     # Set while a failed run can be resumed
     dlq_id = models.CharField(max_length=ID_LENGTH, null=True)
     resumed_as = models.CharField(max_length=ID_LENGTH, default="")
+    # Of a task: its attempts that have ended, also in the runs that this one retries
+    attempts = JSONText(null=True)
 
     class Meta(EngineModel.Meta):
         constraints = [
@@ -142,7 +146,6 @@ class EngineMessage(EngineModel):
     class State:
         READY = "ready"  # until a worker sees that it is due
         QUEUED = "queued"  # in a line
-        HELD = "held"  # by a worker of release 0.1, for its key
         LEASED = "leased"
         PARKED = "parked"  # until its failed run is resumed
 
@@ -174,8 +177,11 @@ class EngineMessage(EngineModel):
     state = models.CharField(max_length=8, default=State.READY)
     # When it may start or, while it is leased, when the lease runs out
     due = models.FloatField()
-    line = models.CharField(max_length=32, default="", db_default="")
+    line = models.CharField(max_length=32, default="")
     lease = models.CharField(max_length=ID_LENGTH, default="")
+    # The host and process that last took it from the queue, and when
+    worker = models.CharField(max_length=64, null=True)
+    claimed_at = models.FloatField(null=True)
     retried = models.IntegerField(default=0)
     errors = JSONText(default=list)
     # When a worker that lacked its code first gave it back
@@ -202,6 +208,11 @@ class EngineMessage(EngineModel):
 
     def __str__(self) -> str:
         return self.id
+
+    @property
+    def attempt(self) -> dict[str, Any]:
+        """The attempt that its last claim began, as ``EngineRun.attempts`` keeps it."""
+        return {"worker_id": self.worker, "started_at": self.claimed_at}
 
     def is_wanted_by(self, run: EngineRun) -> bool:
         """Whether its delivery can still count for anything."""
@@ -235,9 +246,9 @@ class EngineWorker(EngineModel):
     pid = models.IntegerField()
     alive_until = models.FloatField()
     # With commas between them
-    queues = models.TextField(default=DEFAULT_QUEUE, db_default=DEFAULT_QUEUE)
+    queues = models.TextField(default=DEFAULT_QUEUE)
     # What keeps it from working as it should, in a sentence
-    problem = models.TextField(default="", db_default="")
+    problem = models.TextField(default="")
 
     def __str__(self) -> str:
         return f"{self.host}:{self.pid}"

@@ -64,20 +64,13 @@ class EngineKey(EngineModel):
     window_count = models.IntegerField(default=0)
 
     # What an operator has set
-    is_paused = models.BooleanField(default=False, db_default=False)
+    is_paused = models.BooleanField(default=False)
     pinned_parallelism = models.IntegerField(null=True)
     pinned_rate = models.IntegerField(null=True)
     pinned_period = models.IntegerField(null=True)
 
-    # Only for workers of release 0.1, which may still be running during an upgrade
-    has_backlog = models.BooleanField(default=False)
-    wake_at = models.FloatField(null=True)
-
     class Meta(EngineModel.Meta):
         indexes = [
-            models.Index(
-                fields=["wake_at"], condition=models.Q(wake_at__isnull=False), name="workflow_key_wake"
-            ),
             models.Index(fields=["key"], condition=models.Q(is_paused=True), name="workflow_key_paused"),
         ]
 

@@ -1,6 +1,5 @@
 import zlib
 from collections.abc import Callable
-from contextvars import ContextVar
 
 from django.db import IntegrityError, models, transaction
 
@@ -10,9 +9,6 @@ from ..host.database import connection, ensure_connection, writing
 from ..host.stopping import current_stop
 from .base import AppModel
 
-# The lease under which a worker's thread makes its attempt
-current_lease = ContextVar("lease", default="")
-
 
 def lease_number(lease: str) -> int:
     return zlib.crc32(lease.encode()) >> 1
@@ -21,7 +17,7 @@ def lease_number(lease: str) -> int:
 class Receipt(AppModel):
     """Proof that an ``atomic=True`` step has committed, with its result. Unlike a record, it is no cache.
 
-    Receipts also note the attempts at a task, and the ticks that QStash has delivered.
+    Receipts also note the ticks that QStash has delivered.
     """
 
     key = models.CharField(primary_key=True, max_length=64)
@@ -45,7 +41,7 @@ class Receipt(AppModel):
         with writing(
             idle_limit=max(conf.DELIVERY_TIMEOUT, (stop and stop.timeout) or 0), keeps_isolation=True
         ):
-            cls._mark_transaction()
+            cls._mark_transaction(stop.lease if stop else "")
             # Written first, so that a concurrent attempt waits here for this one's outcome.
             if cls._insert(key, run_id):
                 out = function()
@@ -65,9 +61,9 @@ class Receipt(AppModel):
         return True
 
     @classmethod
-    def _mark_transaction(cls) -> None:
+    def _mark_transaction(cls, lease: str) -> None:
         """Show its lease in ``pg_locks``, so that another worker can end it once that is lost."""
-        if (lease := current_lease.get()) and connection().vendor == "postgresql":
+        if lease and connection().vendor == "postgresql":
             with connection().cursor() as cursor:
                 mark = f"'{cls._meta.db_table}'::regclass::int, {lease_number(lease):d}"
                 cursor.execute(f"SELECT pg_advisory_xact_lock_shared({mark})")

@@ -63,7 +63,7 @@ class WorkflowRun(AppModel):
     result_json = models.TextField(_("result"), default="")
     error = models.TextField(_("error"), default="")
     # Whether it failed and was then given up
-    is_discarded = models.BooleanField(_("discarded"), default=False, db_default=False)
+    is_discarded = models.BooleanField(_("discarded"), default=False)
     warning_count = models.IntegerField(_("warnings"), default=0)
     # "deduplicated" or "refused", if that is what became of its latest step-config request
     stall = models.CharField(max_length=16, default="")
@@ -182,7 +182,7 @@ class RunStep(AppModel):
     name = models.TextField(_("name"))
     kind = models.CharField(_("kind"), max_length=32)
     group_size = models.IntegerField(_("group size"), default=1)
-    in_race = models.BooleanField(default=False, db_default=False)
+    in_race = models.BooleanField(default=False)
     state = models.CharField(_("state"), max_length=16, choices=State.choices, default=State.QUEUED)
     # The awaited event, the called URL or the child's run id
     subject = models.TextField(_("subject"), default="")

@@ -63,6 +63,8 @@ class StartRun:
     # Whether it repeats a trigger, now that the workflow has accepted it
     confirms_trigger: bool = False
     foreign: ForeignStart | None = None
+    # Whether its id was made for it, so that no other run and no event can have that
+    has_new_id: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

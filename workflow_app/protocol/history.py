@@ -140,11 +140,12 @@ def _read_json(entry: Entry) -> Any:
 
 def _read_all_json(entries: Collection[Entry]) -> list[Any]:
     """Parsed as one list, which takes half the time, unless an entry is malformed."""
-    with suppress(ValueError):
-        parsed: list[Any] = values.loads(b"[%b]" % b",".join([a2b_base64(entry.body) for entry in entries]))
-        if len(parsed) == len(entries):
-            return parsed
-    return [_read_json(entry) for entry in entries]
+    if len(entries) > 1:
+        with suppress(ValueError):
+            parsed: list[Any] = values.loads(b"[%b]" % b",".join([a2b_base64(each.body) for each in entries]))
+            if len(parsed) == len(entries):
+                return parsed
+    return list(map(_read_json, entries))
 
 
 class History:
@@ -168,10 +169,14 @@ class History:
         self.extend(entries)
 
     def extend(self, entries: Sequence[Entry]) -> None:
-        new = enumerate(entries, self.length)
-        steps = {position: entry for position, entry in new if position and entry.call_type == STEP}
+        steps = {}
+        for position, entry in enumerate(entries, self.length):
+            if entry.call_type == STEP and position:
+                steps[position] = entry
+            elif entry.call_type == CANCEL:
+                self._cancel = position
         self._steps.extend([None] * len(entries))
-        for position, fields in zip(steps, _read_all_json(steps.values()), strict=True):
+        for position, fields in zip(steps, steps and _read_all_json(steps.values()), strict=True):
             self._steps[position] = step = read_step(fields, position)
             if step:
                 (self._plans if step.is_plan else self._results).setdefault(step.number, step)
@@ -179,9 +184,6 @@ class History:
                     self._follow_group(step)
             else:
                 self._damaged.append(position)
-        for position, entry in enumerate(entries, self.length):
-            if entry.call_type == CANCEL:
-                self._cancel = position
         self._entries.extend(entries)
         self.length = len(self._entries)
 
@@ -197,6 +199,14 @@ class History:
         prefix = object.__new__(History)
         vars(prefix).update(vars(self), length=length)
         return prefix
+
+    def plus(self, entries: Sequence[Entry]) -> "History":
+        """A longer history. This one stays as it is."""
+        if len(self._entries) != self.length:  # the shared entries have gone on otherwise, or further
+            return History([*self.entries(), *entries])
+        longer = self.until(self.length)
+        longer.extend(entries)
+        return longer
 
     def check(self) -> None:
         if self._damaged and self._damaged[0] < self.length:

@@ -1,7 +1,9 @@
 """A request from the broker, apart from how it arrived."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 from .answers import ErrorDetails
 from .headers import PROTOCOL_VERSION, Headers
@@ -49,6 +51,8 @@ class Request:
     cut_off: ErrorDetails | None = None
     # Whether the broker will offer it to other workers, at no cost, if this one's code diverges
     can_be_handed_back: bool = False
+    # Of a task: its attempts, with this one as the last
+    attempts: Sequence[dict[str, Any]] = ()
 
     @property
     def url(self) -> str:

@@ -76,8 +76,8 @@ def label_header(labels: list[str]) -> h.Headers:
     return {h.LABEL: ",".join(labels)} if labels else {}
 
 
-def depth_header(run: RunAddress) -> h.Headers:
-    return {h.INVOKE_COUNT: str(run.invoke_count)} if run.invoke_count else {}
+def depth_header(depth: int) -> h.Headers:
+    return {h.INVOKE_COUNT: str(depth)} if depth else {}
 
 
 def read_depth(headers: h.Headers) -> int:

@@ -6,14 +6,14 @@ from functools import cache
 from typing import NamedTuple
 
 from ..host import targets
+from ..host.sql import SQL, build
 from ..models import RunLabel, WorkflowRun
 from ..models.records import to_datetime
-from ..models.sql import SQL
 from ..protocol import headers as h
 from ..protocol.messages import RunAddress
 from ..protocol.requests import Kind, Request
 from ..protocol.values import storable
-from ..reporting.reports import Report, RunEnded, RunQueued, StepStarted
+from ..reporting.reports import Report, RunEnded, RunQueued, address_of
 from .redaction import redact_headers, redact_url
 from .resuming import carry_over
 
@@ -58,33 +58,38 @@ def has_record(report: Report) -> bool:
 
 def find_records(sql: SQL, reports: Sequence[Report]) -> list[WorkflowRun | None]:
     """Each report's record, locked. Reports of one run get the same instance."""
-    identities = [Identity.of(report) for report in reports]
+    addresses = list(map(address_of, reports))
     known = defaultdict(list)
-    run_ids = {identity.run.run_id for identity in identities}
-    for record in _lock_records(sql, run_ids):
+    for record in _lock_records(sql, {address.run_id for address in addresses}):
         known[record.run_id].append(record)
 
-    # The children of a map come in hundreds, and have one parent.
-    latest = cache(_latest)
+    # The children of a map come in hundreds, and have one parent and one workflow.
+    latest, workflow_at = cache(_latest), cache(describe_workflow)
     records: list[WorkflowRun | None] = []
     heirs: list[tuple[WorkflowRun, RunQueued]] = []
-    for identity, report in zip(identities, reports, strict=True):
-        namesakes = known[identity.run.run_id]
-        found = next(filter(identity.matches, namesakes), None)
-        if found is None and identity.run.url:
-            found = _new_record(identity, report, latest)
-            namesakes.insert(0, found)
-        elif found and isinstance(report, RunQueued) and report.is_postponed:
-            _postpone(found, report)
-        elif found and found.pk and isinstance(report, RunQueued):
-            _complete(found, report, latest)
+    new = []
+    for address, report in zip(addresses, reports, strict=True):
+        same_id = known[address.run_id]
+        if same_id and address.created_ms and same_id[0].created_ms == address.created_ms:
+            found: WorkflowRun | None = same_id[0]
+        else:
+            found = next(filter(Identity.of(report).matches, same_id), None)
+        queued = report if isinstance(report, RunQueued) else None
+        if found is None and address.url:
+            found = new_record(Identity.of(report), report, workflow_at(address.url))
+            found.parent_id, found.origin_id = _relatives(queued, latest) if queued else (None, None)
+            same_id.insert(0, found)
+            new.append(found)
+        elif found and queued and queued.is_postponed:
+            _postpone(found, queued)
+        elif found and queued and found.pk:
+            _complete(found, queued, latest)
         if found:
-            found.created_ms = found.created_ms or identity.run.created_ms
-            if isinstance(report, RunQueued) and report.carried_steps:
-                heirs.append((found, report))
+            found.created_ms = found.created_ms or address.created_ms
+            if queued and queued.carried_steps:
+                heirs.append((found, queued))
         records.append(found)
 
-    new = [record for namesakes in known.values() for record in namesakes if record.pk is None]
     sql.insert(new, with_ids=True)
     sql.insert(
         [RunLabel(run_id=record.pk, name=name) for record in new for name in h.read_list(record.labels)]
@@ -102,24 +107,25 @@ def _lock_records(sql: SQL, run_ids: set[str]) -> list[WorkflowRun]:
     )
 
 
-def _new_record(identity: Identity, report: Report, latest: Latest) -> WorkflowRun:
-    run = identity.run
-    record = WorkflowRun(
-        run_id=run.run_id,
-        first_message_id=identity.first_message_id,
-        workflow=targets.workflow_name(run.url)[:255],
-        url=redact_url(run.url),
-        path=redact_url(targets.local_path(run.url) or ""),
-    )
+def describe_workflow(url: str, path: str | None = None) -> dict[str, str]:
+    path = path or targets.local_path(url) or ""
+    endpoint = targets.endpoint_at(path) if path else None
+    name = endpoint.name if endpoint else targets.bare_url(url)
+    return {"workflow": name[:255], "url": redact_url(url), "path": redact_url(path)}
+
+
+def new_record(identity: Identity, report: Report, workflow: dict[str, str]) -> WorkflowRun:
+    run, first_message_id = identity
+    known = {"run_id": run.run_id, "created_ms": run.created_ms, "first_message_id": first_message_id}
+    record = build(WorkflowRun, **known, **workflow)
     if isinstance(report, RunQueued):
         seen_at = report.at
         record.labels, record.payload_json = ",".join(report.labels), _payload(report.payload)
         record.due_at, record.flow_key = to_datetime(report.due), report.flow_key
-        record.parent_id, record.origin_id = _relatives(report, latest)
     elif isinstance(report, RunEnded):
         seen_at = report.at
     else:
-        seen_at = report.at if isinstance(report, StepStarted) else report.started_at
+        seen_at = report.started_at
         record.labels = storable(",".join(label[:255] for label in report.request.labels))
     record.created_at = to_datetime(run.created_ms / 1000 if run.created_ms else seen_at)
     return record

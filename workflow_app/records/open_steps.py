@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from ..host.sql import SQL
 from ..models import RunStep, WorkflowRun
-from ..models.sql import SQL
 from ..reporting.reports import DeliveryReport, Report, RunEnded, RunQueued
 
 # With no more than so many, all are read.

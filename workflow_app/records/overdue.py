@@ -72,7 +72,7 @@ class Watchdog:
         state = EngineMessage.State
         # A leased message is due when its lease runs out, so a step that is still running is not late.
         return EngineMessage.objects.filter(
-            state__in=[state.READY, state.QUEUED, state.HELD, state.LEASED], due__lt=self._cutoff
+            state__in=[state.READY, state.QUEUED, state.LEASED], due__lt=self._cutoff
         )
 
     def _messages_of(self, runs: list[WorkflowRun]) -> dict[str, EngineMessage]:

@@ -8,14 +8,15 @@ from typing import Any
 
 from ..codecs import chain
 from ..exceptions import InvalidValue
+from ..host.sql import build
 from ..models import Delivery, RecordedEntry, StepConfigDecision, WorkflowRun
 from ..models.records import to_datetime
-from ..models.rows import build
 from ..protocol import headers as h
 from ..protocol import values, wire
 from ..protocol.decision import Decision
 from ..protocol.history import CALL, INVOKE, MAP, WAIT, WAIT_FOR_WEBHOOK, History, StepEntry, from_base64
-from ..protocol.requests import Kind, Request
+from ..protocol.messages import StepAddress
+from ..protocol.requests import Kind
 from ..protocol.results import count_children
 from ..protocol.settings import StepSettings, store_settings
 from ..protocol.values import storable
@@ -28,16 +29,16 @@ def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | No
     request, answer, kind = report.request, report.answer, report.request.kind
     row = build(
         Delivery,
-        run_id=run.pk,
+        run_id=run.id,
         kind=kind.value,
         message_id=storable(request.message_id)[:255],
         retried=min(request.retried, 2**31 - 1),
         history_length=request.history.length if request.history and kind is Kind.DELIVERY else 0,
-        headers=_kept_headers(request),
+        headers=_kept_headers(request.configuration, request.marker, request.run.invoke_count, request.step),
         step_number=step.number if step else None,
         step_name=storable(step.name) if step else "",
         status=answer.status,
-        warnings=storable("\n".join(map(values.printable, report.warnings))),
+        warnings=storable("\n".join(map(values.printable, report.warnings))) if report.warnings else "",
         started_at=to_datetime(report.started_at),
         ended_at=to_datetime(report.ended_at),
     )
@@ -51,13 +52,14 @@ def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | No
     return row
 
 
-def _kept_headers(request: Request) -> h.Headers:
+@lru_cache(maxsize=1024)
+def _kept_headers(settings: StepSettings, marker: bool, depth: int, step: StepAddress | None) -> h.Headers:
     """With the columns and the run's own headers, these are all that a replay needs."""
     return {
-        **store_settings(request.configuration, as_reported=True),
-        **wire.marker_header(request.marker),
-        **wire.depth_header(request.run),
-        **wire.called_step_headers(request.step),
+        **store_settings(settings, as_reported=True),
+        **wire.marker_header(marker),
+        **wire.depth_header(depth),
+        **wire.called_step_headers(step),
     }
 
 
@@ -65,7 +67,7 @@ def decision_row(delivery: Delivery, decision: Decision) -> StepConfigDecision:
     return build(
         StepConfigDecision,
         run_id=delivery.run_id,
-        delivery_id=delivery.pk,
+        delivery_id=delivery.id,
         step_number=delivery.step_number or 0,
         step_name=delivery.step_name,
         wanted=_settings_json(decision.wanted),
@@ -91,7 +93,7 @@ def entry_rows(run: WorkflowRun, history: History) -> list[RecordedEntry]:
         rows.append(
             build(
                 RecordedEntry,
-                run_id=run.pk,
+                run_id=run.id,
                 position=position,
                 message_id=message_id[:255],
                 call_type=call_type[:32],

@@ -12,11 +12,11 @@ from functools import cached_property
 from ..codecs import chain
 from ..conf import conf
 from ..exceptions import ProtocolError
+from ..host.sql import build
 from ..models import RunStep, WorkflowRun
 from ..models.records import to_datetime
-from ..models.rows import build
 from ..protocol.callbacks import Callback
-from ..protocol.history import SLEEPS, StepEntry
+from ..protocol.history import RUN, SLEEPS, StepEntry
 from ..protocol.requests import Kind, Request
 from ..protocol.results import is_failure
 from ..protocol.retries import retry_delay
@@ -50,23 +50,24 @@ class RunUpdate:
         self.late: list[DeliveryReport] = []
 
     def step_started(self, started: StepStarted) -> None:
-        at = to_datetime(started.at)
+        at = to_datetime(started.started_at)
         self._read_history(started.request, at)
         step = self._step(started.step, at)
         if step and started.request.retried >= step.attempts:
             step.state, step.started_at = Step.RUNNING, step.started_at or at
             timeout = started.request.configuration.timeout_seconds or conf.DELIVERY_TIMEOUT
-            step.due_at = to_datetime(started.at + timeout)
+            step.due_at = to_datetime(started.started_at + timeout)
         self._sum_up(None)
 
-    def delivered(self, report: DeliveryReport) -> None:
+    def delivered(self, report: DeliveryReport, started_at: datetime, ended_at: datetime) -> None:
         request, run = report.request, self.run
         run.warning_count += len(report.warnings)
-        if request.kind not in (Kind.DELIVERY, Kind.CALL_RESULT):
+        if request.kind not in (Kind.DELIVERY, Kind.CALL_RESULT) or self._passed(
+            report, started_at, ended_at
+        ):
             return
         is_latest = request.history is not None and request.history.length >= run.entry_count
-        ended_at = to_datetime(report.ended_at)
-        self._read_history(request, to_datetime(report.started_at))
+        self._read_history(request, started_at)
         due_at = ended_at
         if not report.answer.ok:
             pause = retry_delay(
@@ -92,6 +93,41 @@ class RunUpdate:
             elif report.answer.error.stack and not report.step:  # the workflow raised between steps
                 run.current_step = storable(report.answer.error.step or "")
         self._sum_up(due_at if is_latest else None)
+
+    def _passed(self, report: DeliveryReport, started_at: datetime, ended_at: datetime) -> bool:
+        """Take the usual report, with nothing to reconcile: the run's next step has simply succeeded."""
+        run, step, request = self.run, report.step, report.request
+        if not (
+            step
+            and (step.state, step.kind, step.group_size) == (StepState.SUCCEEDED, RUN, 1)
+            and step.number == run.step_count + 1
+            and request.history
+            and 0 <= request.history.length - run.entry_count <= 1
+            and not (self._open or run.ended_at or is_failure(step.out))
+        ):
+            return False
+        self.changed_steps[step.number] = build(
+            RunStep,
+            run_id=run.id,
+            number=step.number,
+            name=storable(step.name),
+            kind=RUN,
+            state="succeeded",
+            subject=step.subject,
+            flow_key=step.flow_key,
+            output_json=step.out or "",
+            attempts=request.retried + 1,
+            queued_at=min(run.due_at or started_at, started_at),
+            started_at=started_at,
+            ended_at=ended_at,
+        )
+        run.step_count, run.entry_count = step.number, request.history.length
+        run.state, run.started_at, run.due_at = "running", run.started_at or started_at, ended_at
+        run.stall = run.error = ""
+        upcoming = report.upcoming
+        run.current_step = storable(upcoming.name) if upcoming else ""
+        run.flow_key = (upcoming.flow_key if upcoming else "") or _runs_key(request)
+        return True
 
     def attempted(self, report: DeliveryReport) -> StepReport | None:
         """The delivery's step. A worker that died could not say, but the records know what it had begun."""

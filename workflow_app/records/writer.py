@@ -9,21 +9,34 @@ from django.db import IntegrityError
 from django.db.models import F, Value
 from django.db.models.functions import Greatest, Least
 
+from ..brokers.features import Feature
 from ..conf import conf
 from ..host.database import writing
-from ..models import Delivery, RecordedEntry, RunStep, WorkflowRun
+from ..host.sql import SQL
+from ..models import Delivery, RecordedEntry, RunLabel, RunStep, WorkflowRun
 from ..models.records import to_datetime
-from ..models.sql import SQL
 from ..protocol.decision import Decision
 from ..protocol.requests import Kind, Request
-from ..reporting.reports import DeliveryReport, Report, RunEnded, StepStarted, StepState
+from ..reporting.reports import DeliveryReport, Report, RunEnded, RunQueued, StepStarted, StepState
 from . import open_steps
-from .identity import UPDATED_FIELDS, describe_start, find_records, has_record
+from .identity import (
+    UPDATED_FIELDS,
+    Identity,
+    describe_start,
+    describe_workflow,
+    find_records,
+    has_record,
+    new_record,
+)
 from .rows import decision_row, delivery_row, entry_rows
 from .updates import RunUpdate
 
 logger = logging.getLogger("workflow_app")
 
+_LABEL = (
+    f"INSERT INTO {RunLabel._meta.db_table} (run_id, name) "
+    f"SELECT id, %s FROM {WorkflowRun._meta.db_table} WHERE run_id IN %s"
+)
 _STEP_FIELDS = (
     *("name", "kind", "group_size", "in_race", "state", "subject", "flow_key", "output_json", "attempts"),
     *("started_at", "ended_at", "due_at"),
@@ -47,6 +60,23 @@ def write(reports: Sequence[Report], **_: Any) -> None:
                 logger.exception("A report could not be recorded. The run is not affected.")
 
 
+def write_queued(sql: SQL, reports: Sequence[RunQueued], **_: Any) -> None:
+    """For runs of one trigger with new ids, which can have no records yet. A failure is the caller's."""
+    if not (conf.RECORD and reports):
+        return
+    workflows: dict[str, dict[str, str]] = {}
+    records, labeled = [], defaultdict(list)
+    for report in reports:
+        if (url := report.run.url) not in workflows:
+            workflows[url] = describe_workflow(url, report.path)
+        records.append(new_record(Identity(report.run, report.first_message_id), report, workflows[url]))
+        for label in report.labels:
+            labeled[label].append(report.run.run_id)
+    sql.insert(records)
+    for label, run_ids in labeled.items():
+        sql.execute(_LABEL, label, run_ids)
+
+
 def _write(reports: Sequence[Report]) -> None:
     with writing():
         Writer(SQL()).write(reports)
@@ -55,6 +85,8 @@ def _write(reports: Sequence[Report]) -> None:
 class Writer:
     def __init__(self, sql: SQL) -> None:
         self._sql = sql
+        # The engine's own entries are in the same database.
+        self._copies_entries = not Feature.LOCAL_RUNS.is_active
         self._entries: list[RecordedEntry] = []
         self._deliveries: list[tuple[Delivery, Decision | None]] = []
         # By run: the fields that have changed beside ``UPDATED_FIELDS``
@@ -64,8 +96,8 @@ class Writer:
         runs, news = {}, defaultdict(list)
         for report, record in zip(reports, find_records(self._sql, reports), strict=True):
             if record and isinstance(report, DeliveryReport | StepStarted | RunEnded):
-                runs[record.pk] = record
-                news[record.pk].append(report)
+                runs[record.id] = record
+                news[record.id].append(report)
         moved = []
         with open_steps.reading(self._sql, runs, news) as steps:
             for pk, run in runs.items():
@@ -78,33 +110,35 @@ class Writer:
         run = update.run
         if isinstance(report, RunEnded):
             if update.ended(report):
-                self._other_fields[run.pk] += ("result_json",)
+                self._other_fields[run.id] += ("result_json",)
             return
         self._keep_entries(run, report.request)
         if isinstance(report, StepStarted):
             update.step_started(report)
         else:
-            self._deliveries.append((delivery_row(run, report, update.attempted(report)), report.decision))
-            update.delivered(report)
+            row = delivery_row(run, report, report.step or update.attempted(report))
+            self._deliveries.append((row, report.decision))
+            update.delivered(report, row.started_at, row.ended_at)
 
     def _keep_entries(self, run: WorkflowRun, request: Request) -> None:
         if request.history and request.kind is Kind.DELIVERY:
             if not run.entry_count:
                 describe_start(run, request)
-                self._other_fields[run.pk] += ("first_message_id", "payload_json", "headers")
-            self._entries += entry_rows(run, request.history)
+                self._other_fields[run.id] += ("first_message_id", "payload_json", "headers")
+            if self._copies_entries:
+                self._entries += entry_rows(run, request.history)
 
     def _save(self, moved: list[RunUpdate]) -> None:
         sql, alike = self._sql, defaultdict(list)
         for each in moved:
-            alike[self._other_fields[each.run.pk]].append(each.run)
+            alike[self._other_fields[each.run.id]].append(each.run)
         with sql.together():
             for fields, runs in alike.items():
                 sql.update(runs, (*UPDATED_FIELDS, *dict.fromkeys(fields)))
             sql.insert(self._entries)
             steps = [step for each in moved for step in each.changed_steps.values()]
-            sql.update([step for step in steps if step.pk], _STEP_FIELDS)
-            sql.insert([step for step in steps if not step.pk])
+            sql.update([step for step in steps if step.id], _STEP_FIELDS)
+            sql.insert([step for step in steps if not step.id])
             decided = [(delivery, decision) for delivery, decision in self._deliveries if decision]
             sql.insert([delivery for delivery, _ in self._deliveries], with_ids=bool(decided))
             sql.insert([decision_row(delivery, decision) for delivery, decision in decided])

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from ..engine.pruning import has_tables
 from ..exceptions import WorkflowError
 from ..host import targets
-from ..models import Delivery, RunStep, WorkflowRun
+from ..models import Delivery, EngineEntry, EngineRun, RunStep, WorkflowRun
 from ..protocol import headers as h
 from ..protocol.history import STEP, Entry, History, StepEntry, to_base64
 from ..protocol.messages import RunAddress
 from ..protocol.names import full_run_id
 from ..protocol.requests import Kind, Request
 from ..protocol.results import is_failure
-from ..records.redaction import REDACTED
+from ..records.redaction import REDACTED, redact_entry
 
 _UNDER_WAY = (RunStep.State.RUNNING, RunStep.State.SLEEPING, RunStep.State.WAITING)
 
@@ -142,14 +143,26 @@ def _load(run: WorkflowRun, delivery_rows: Iterable[Delivery]) -> Recording:
     # In this order, so that the entries of a run that goes on meanwhile cover its deliveries and steps.
     deliveries = [_read_delivery(row) for row in delivery_rows]
     step_rows = list(run.steps.all())
-    columns = run.entries.order_by("position").values_list("message_id", "body", "call_type")
-    entries = [Entry(*row) for row in columns]
+    entries = _load_entries(run)
     if len(entries) < run.entry_count:
         raise NotRecorded(f"Part of the history of run {run.run_id} has been deleted from the records.")
     payload = Entry(run.first_message_id or "", to_base64(run.payload_json.encode()), STEP)
     delivered = {step.number for step in History(entries).steps() if not step.is_plan}
     steps = [read_run_step(row, is_delivered=row.number in delivered) for row in step_rows]
     return replace(read_run(run, entries or [payload], steps), deliveries=deliveries)
+
+
+def _load_entries(run: WorkflowRun) -> list[Entry]:
+    """The records have a copy of QStash's history. The engine's own is redacted as it is read."""
+    columns = ("message_id", "body", "call_type")
+    copied = [Entry(*row) for row in run.entries.order_by("position").values_list(*columns)]
+    if len(copied) >= run.entry_count or not has_tables():
+        return copied
+    own = EngineRun.objects.filter(run_id=run.run_id, created_ms=run.created_ms or 0).values("id")
+    rows = EngineEntry.objects.filter(run__in=own, position__lt=run.entry_count).order_by("position")
+    entries = [Entry(*row) for row in rows.values_list(*columns)]
+    steps = {step.position: step for step in History(entries).steps()}
+    return [redact_entry(entry, steps.get(position)) for position, entry in enumerate(entries)]
 
 
 def read_run_step(step: RunStep, *, is_delivered: bool = False) -> RecordedStep:

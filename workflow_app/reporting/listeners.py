@@ -13,10 +13,12 @@ from ..protocol.requests import Kind
 from ..protocol.results import is_failure
 from ..signals import run_ended, run_started, run_warning, step_ended
 from .log import log_delivery
-from .reports import DeliveryReport, Report, RunEnded, RunQueued, RunState, StepState, address_of
+from .reports import DeliveryReport, Report, RunEnded, RunQueued, RunState, StepState
 
 # On the engine it is sent inside the transaction that makes the reports true.
 reported = Signal()
+# Sent in its place for runs with new ids, whose rows join the statements that ``sql`` is gathering
+queued = Signal()
 # The task backend's own. A receiver of the public signals would cost every step of every workflow.
 task_ended = Signal()
 
@@ -28,23 +30,30 @@ def record(reports: Sequence[Report]) -> None:
 
 def announce(reports: Sequence[Report]) -> None:
     """Log the reports and send the public signals. Call it once they are committed."""
+    send(log(reports))
+
+
+def log(reports: Sequence[Report]) -> Sequence[Report]:
+    """Returns those that have receivers."""
     for report in reports:
-        if isinstance(report, DeliveryReport):
+        if isinstance(report, DeliveryReport) and (report.warnings or not report.answer.ok):
             log_delivery(report)
-        elif ends_task(report):
-            task_ended.send_robust(None, run_id=address_of(report).run_id)
     if has_receivers():
-        for report in reports:
-            for signal, arguments in _signals(report):
-                signal.send_robust(None, **arguments)
+        return reports
+    return [report for report in reports if isinstance(report, RunEnded) and is_task(report.run.url)]
+
+
+def send(reports: Sequence[Report]) -> None:
+    for report in reports:
+        if isinstance(report, RunEnded) and is_task(report.run.url):
+            task_ended.send_robust(None, ending=report)
+    for report in reports if has_receivers() else ():
+        for signal, arguments in _signals(report):
+            signal.send_robust(None, **arguments)
 
 
 def has_receivers() -> bool:
-    return any(signal.receivers for signal in (run_started, run_ended, step_ended, run_warning))
-
-
-def ends_task(report: Report) -> bool:
-    return isinstance(report, RunEnded) and is_task(report.run.url)
+    return bool(run_started.receivers or run_ended.receivers or step_ended.receivers or run_warning.receivers)
 
 
 def _step(

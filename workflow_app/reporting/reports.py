@@ -89,6 +89,8 @@ class RunQueued:
     is_under_way: bool = False
     # It was queued before, and a debounced trigger has changed its payload and when it is due.
     is_postponed: bool = False
+    # Its workflow's path in this project, or nothing, from a broker that knows
+    path: str | None = None
 
     @classmethod
     def of(cls, start: StartRun, message_id: str, now: float, created_ms: int | None = None) -> "RunQueued":
@@ -107,6 +109,8 @@ class RunEnded:
     state: RunState
     result: str | None = None
     error: str = ""
+    # The delivery that ended it, if that was made in this process
+    request: Request | None = None
 
 
 @dataclass(slots=True)
@@ -115,7 +119,7 @@ class StepStarted:
 
     request: Request
     step: StepReport
-    at: float
+    started_at: float
 
 
 @dataclass(slots=True)
@@ -128,6 +132,7 @@ class DeliveryReport:
     answer: Answer = field(default=Answer(0))
     # What failed it, or an interrupt that came after its step's result. Only tests and replays keep it.
     exception: BaseException | None = None
+    error_class: type | None = None
     is_logged: bool = False
     # The step that it executed, handed to the broker or asked settings for
     step: StepReport | None = None

@@ -1,23 +1,37 @@
-from dataclasses import replace
-from functools import partial
+"""The backend, and a call as its run keeps it: the path names the task, and the payload has the rest."""
+
+import sys
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from django.core.checks import CheckMessage, Error
+from django.core.exceptions import ImproperlyConfigured
 from django.dispatch import receiver
 from django.utils import timezone
+from django.utils.module_loading import import_string
 
 from ..brokers.features import Feature
-from ..client import Client
+from ..codecs import chain, texts
 from ..conf import conf
-from ..exceptions import UnknownWorkflow, UnsupportedFeature, UsageError, WorkflowError
+from ..exceptions import UnknownWorkflow, UnsupportedFeature, UsageError
 from ..host import targets
+from ..middleware import carrying
+from ..protocol.commands import StartRun
+from ..protocol.errors import message_of
+from ..protocol.messages import RunAddress, Timing
 from ..protocol.names import check_token, new_run_id
+from ..protocol.options import RunOptions
 from ..protocol.settings import StepSettings
 from ..reporting.listeners import task_ended
-from .api import BaseTaskBackend, InvalidTask, Task, TaskResult, TaskResultStatus, signals
-from .calls import Call, find_task
+from ..reporting.reports import RunEnded
+from .api import BaseTaskBackend, InvalidTask, Task, TaskResult, TaskResultStatus, normalize_json, signals
 
 _OPTIONS = ("retries", "retry_delay")
+# What ``Task.using`` can change
+_USING = ("priority", "queue_name", "backend")
+_NOT_BEGUN = dict.fromkeys(("started_at", "last_attempted_at", "finished_at"))
 
 
 class WorkflowBackend(BaseTaskBackend):
@@ -35,27 +49,32 @@ class WorkflowBackend(BaseTaskBackend):
 
     def enqueue(self, task: "Task[..., Any]", args: Any, kwargs: Any) -> "TaskResult[Any]":
         """Inside a transaction, the task exists only if that commits."""
+        from ..brokers.sending import start_runs
+
         self.validate_task(task)
         Feature.TASKS.require()
         try:
-            declared = find_task(task.module_path)
+            declared = find_task(name := task.module_path)
         except (UnknownWorkflow, UsageError) as error:
             raise InvalidTask(f"No worker could find this task. {error}") from None
-        call = Call(replace(task, backend=self.alias), args, kwargs, new_run_id())
-        Client().trigger(
-            conf.base_url + targets.task_path(task.module_path),
-            call.payload(declared),
-            run_id=call.id,
-            # Without USE_TZ, it is naive, in the process's zone.
-            not_before=task.run_after and max(task.run_after.timestamp(), 0),
-            **self.settings_for(task).given,
+        call = Call(
+            task if task.backend == self.alias else replace(task, backend=self.alias),
+            args,
+            kwargs,
+            new_run_id(),
         )
+        body = chain.write(call.payload(declared), "The payload", "payload").encode()
+        options = self.options_for(task)
+        if task.run_after:  # without USE_TZ it is naive, in the process's zone
+            options = replace(options, timing=Timing(not_before=max(task.run_after.timestamp(), 0)))
+        run = RunAddress(call.id, conf.base_url + targets.task_path(name))
+        start_runs([StartRun(run, body, texts.seal_options(carrying(options)), has_new_id=True)], None)
         result = call.result(TaskResultStatus.READY, timezone.now())
         signals.task_enqueued.send(type(self), task_result=result)
         return result
 
     def get_result(self, result_id: str) -> "TaskResult[Any]":
-        from .results import load_result
+        from .runs import load_result
 
         return load_result(result_id)
 
@@ -69,29 +88,88 @@ class WorkflowBackend(BaseTaskBackend):
                 check_token(queue, "queue name")
         except (UnsupportedFeature, ValueError) as error:
             return [Error(str(error), None, f"TASKS[{self.alias!r}]", "workflow_app.E031")]
+        except ImproperlyConfigured:  # the app's own checks report it
+            pass
         return []
 
-    def settings_for(self, task: "Task[..., Any]") -> StepSettings:
-        return StepSettings(
-            retries=self.options.get("retries") or 0,
-            retry_delay=self.options.get("retry_delay"),
-            queue=task.queue_name,
-            priority=int(task.priority),
+    def options_for(self, task: "Task[..., Any]") -> RunOptions:
+        retries, delay = self.options.get("retries") or 0, self.options.get("retry_delay")
+        return _run_options(retries, delay, task.queue_name, int(task.priority))
+
+
+@lru_cache(maxsize=1024)
+def _run_options(retries: int, retry_delay: str | None, queue: str, priority: int) -> RunOptions:
+    return RunOptions(StepSettings(retries=retries, retry_delay=retry_delay, queue=queue, priority=priority))
+
+
+def find_task(name: str) -> "Task[..., Any]":
+    """The name comes from a stored row, so nothing but a declared task is returned."""
+    parts = name.split(".")
+    # Importing one of these could be enough to start a program.
+    if parts[0] in sys.stdlib_module_names or "__main__" in parts:
+        raise UsageError(f"{name} is not declared as a task in a module of this project.")
+    try:
+        task = import_string(name)
+    except (ImportError, ValueError) as error:
+        raise UnknownWorkflow(f"The task {name} cannot be imported: {message_of(error)}") from error
+    if not isinstance(task, Task):
+        raise UsageError(f"{name} is not declared as a task. Decorate the function with @task.")
+    return task
+
+
+@dataclass(slots=True)
+class Call:
+    task: "Task[..., Any]"
+    args: list[Any]
+    kwargs: dict[str, Any]
+    # Of its result, which keeps it when the run is retried under a new id
+    id: str
+
+    @classmethod
+    def read(cls, name: str, payload: Any, run_id: str) -> "Call":
+        """Every key is optional, so that a schedule or ``trigger`` can start a task."""
+        task, fields = find_task(name), {} if payload is None else payload
+        if not (
+            isinstance(fields, dict)
+            and fields.keys() <= {"args", "kwargs", "id", "run_after", *_USING}
+            and isinstance(args := fields.get("args", []), list)
+            and isinstance(kwargs := fields.get("kwargs", {}), dict)
+        ):
+            raise UsageError('A task\'s payload must look like {"args": [...], "kwargs": {...}}.')
+        changes = {name: fields[name] for name in _USING if name in fields}
+        if "run_after" in fields:
+            changes["run_after"] = datetime.fromisoformat(fields["run_after"])
+        return cls(replace(task, **changes) if changes else task, args, kwargs, fields.get("id", run_id))
+
+    def payload(self, declared: "Task[..., Any]") -> dict[str, Any]:
+        task = self.task
+        using = {
+            name: getattr(task, name) for name in _USING if getattr(task, name) != getattr(declared, name)
+        }
+        if task.run_after:
+            using["run_after"] = task.run_after.isoformat()
+        return {
+            "args": normalize_json(self.args),
+            "kwargs": normalize_json(self.kwargs),
+            "id": self.id,
+            **using,
+        }
+
+    def result(self, status: TaskResultStatus, enqueued_at: datetime, **known: Any) -> "TaskResult[Any]":
+        return TaskResult(
+            task=self.task,
+            id=self.id,
+            status=status,
+            enqueued_at=enqueued_at,
+            args=self.args,
+            kwargs=self.kwargs,
+            backend=self.task.backend,
+            **{**_NOT_BEGUN, "errors": [], "worker_ids": [], **known},
         )
 
 
 @receiver(task_ended)
-def _send_task_finished(run_id: str, **_: Any) -> None:
-    """From the run's end, so that it follows the commit, and also tells of a cancel or a lost worker."""
-    from .results import finished_result
+def _on_task_ended(ending: RunEnded, **_: Any) -> None:
+    from .runs import send_finished
 
-    if not (result := finished_result(run_id)):
-        return
-    send = partial(signals.task_finished.send, type(result.task.get_backend()), task_result=result)
-    if result.status == TaskResultStatus.SUCCESSFUL:
-        send()
-        return
-    try:  # Django's receiver logs the exception that is being handled
-        raise WorkflowError(result.errors[-1].traceback.rstrip())
-    except WorkflowError:
-        send()
+    send_finished(ending)

@@ -62,6 +62,6 @@ def test_a_worker_that_gives_a_lease_back_locks_its_keys_in_order(site, note, wo
         dispatcher.dispatch([delivered], {})
 
     locks = re.findall(
-        r"WHERE key (?:IN |= ANY)\(([^)]*)\) ORDER BY key", ";".join(each["sql"] for each in queries)
+        r"WHERE key (?:IN |= ANY)[^']*'([^']*)'\)+ ORDER BY key", ";".join(each["sql"] for each in queries)
     )
     assert [re.findall(r"\w+", keys) for keys in locks] == [["a", "z"]]

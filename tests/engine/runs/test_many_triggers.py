@@ -1,9 +1,10 @@
-"""A large batch is written column by column on PostgreSQL. Its runs must be like those started singly."""
+"""The runs of a large batch must be like those started singly."""
 
 from workflow_app import FlowControl
 from workflow_app.brokers import sending
-from workflow_app.models import EngineEntry, EngineMessage, EngineRun, WorkflowRun, bulk
+from workflow_app.models import EngineEntry, EngineMessage, EngineRun, WorkflowRun
 
+MANY = 100
 PAYLOADS = [None, "null", '100% "quoted" \\ \'', "\0 \ud800 é😀", {"a": [1.5, True]}]
 OPTIONS = {
     "label": "many",
@@ -27,7 +28,7 @@ def rows():
 
 
 def test_a_large_batch_leaves_the_rows_that_single_triggers_do(site):
-    flow, repeats = site.serve(echo), bulk.MANY // len(PAYLOADS)
+    flow, repeats = site.serve(echo), MANY // len(PAYLOADS)
 
     for payload in PAYLOADS:
         site.client.trigger(flow, payload, **OPTIONS)
@@ -42,10 +43,10 @@ def test_a_large_batch_finds_the_ids_that_are_taken_and_the_events_that_came_ear
     site.client.trigger(flow, run_id="7", delay=60)
     site.client.notify("go", "early", run_id="8")
 
-    run_ids = site.client.trigger_many(flow, range(bulk.MANY), run_ids=[str(n) for n in range(bulk.MANY)])
+    run_ids = site.client.trigger_many(flow, range(MANY), run_ids=[str(n) for n in range(MANY)])
 
     assert [each for each in run_ids if not each.created] == ["wfr_7"]
-    assert WorkflowRun.objects.count() == bulk.MANY
+    assert WorkflowRun.objects.count() == MANY
     site.client.cancel(*(each for each in run_ids if each != "wfr_8"))
     assert site.finish("wfr_8").result == "early"
 

@@ -7,10 +7,10 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from tests.support.crowds import add_ended_runs
+from tests.support.going_on import Turn
 from workflow_app import FlowControl
 from workflow_app.engine.worker.delivery import carry
 from workflow_app.engine.worker.dispatcher import Dispatcher
-from workflow_app.engine.worker.record_buffer import PATIENCE
 from workflow_app.models import Delivery, EngineBacklog, EngineLine, RunStep, StepConfigDecision
 from workflow_app.views import deliver
 
@@ -45,10 +45,10 @@ class Batches:
         """The statements with which all claims pass a checkpoint."""
         offers = []
         for claim in self.claims:
-            carry(claim, deliver, offer=offers.append)
+            carry(claim, deliver, turn=Turn(offers.append))
         with CaptureQueriesContext(connection) as captured:
             following = self._dispatcher.go_on(offers, self._capacity)
-        self.claims = [following.get(offer, offer.claim) for offer in offers]
+        self.claims = [following.get(offer.claim, offer.claim) for offer in offers]
         return statements(captured)
 
     def finish(self):
@@ -76,8 +76,7 @@ def statements_of_checkpoints(site, count, runs):
 def statements_of_a_batch(site, count, runs):
     run_ids = site.client.trigger_many(count, [[5, None]] * runs)
     batches = Batches(runs)
-    for _ in range(3):  # every other batch writes the records
-        site.now += 2 * PATIENCE
+    for _ in range(3):
         sent = batches.next()
     assert len(batches.claims) == runs
     site.client.cancel(*run_ids)
@@ -87,7 +86,7 @@ def statements_of_a_batch(site, count, runs):
 
 def test_a_batch_takes_as_many_statements_for_twenty_runs_as_for_one(site, count):
     one, twenty = (len(statements_of_a_batch(site, count, runs)) for runs in (1, 20))
-    assert one == twenty == {"sqlite": 14, "postgresql": 6}[connection.vendor]
+    assert one == twenty == {"sqlite": 13, "postgresql": 6}[connection.vendor]
 
 
 def test_checkpoints_take_as_many_statements_for_twenty_runs_as_for_one(site, count):
@@ -136,7 +135,6 @@ def test_no_statement_of_a_batch_scans_a_large_table(site, count):
     batches = Batches(2)
     sent = batches.next() + batches.go_on()
     while batches.claims:
-        site.now += 2 * PATIENCE
         sent += batches.next()
 
     plans = [(sql, explain(sql)) for batch in sent for sql in batch.split(";") if " WHERE " in sql]

@@ -49,7 +49,7 @@ def _routing(run: RunAddress, features: str = h.FEATURES) -> h.Headers:
 
 def _run_headers(run: RunAddress) -> h.Headers:
     version = {h.SDK_VERSION: h.PROTOCOL_VERSION}
-    forwarded = h.forwarding({**version, **depth_header(run)})
+    forwarded = h.forwarding({**version, **depth_header(run.invoke_count)})
     return {**_routing(run), **forwarded, **version, h.CONTENT_TYPE: h.JSON}
 
 
@@ -74,7 +74,7 @@ def _timing(timing: Timing) -> h.Headers:
 def _start(start: StartRun) -> Message:
     run, options, body = start.run, start.options, start.body
     label = label_header(options.labels)
-    forwarded = h.forwarding({**options.headers, **label, **depth_header(run)})
+    forwarded = h.forwarding({**options.headers, **label, **depth_header(run.invoke_count)})
     shared = {**forwarded, **settings_headers(options.settings)}
     is_failure = h.forwarding(KIND_HEADERS[Kind.FAILURE_CALLBACK])
     headers = {
@@ -105,7 +105,11 @@ def _start(start: StartRun) -> Message:
 def _call(call: SendCall) -> Message:
     run, request = call.run, call.request
     content_type = request.headers.get(h.CONTENT_TYPE, h.JSON)
-    which_step = {**called_step_headers(call.step), h.STEP_CONTENT_TYPE: content_type, **depth_header(run)}
+    which_step = {
+        **called_step_headers(call.step),
+        h.STEP_CONTENT_TYPE: content_type,
+        **depth_header(run.invoke_count),
+    }
     headers = {
         **_routing(run, h.CALL_FEATURES),
         **h.forwarding(request.headers),

@@ -7,10 +7,10 @@ from django.db.models import Count, Exists, Min, OuterRef
 from ...brokers.queues import Queue
 from ...brokers.results import FlowKey
 from ...host import clock
+from ...host.sql import SQL
 from ...models import EngineBacklog, EngineKey, EngineLine, EngineMessage
 from ...models.engine import live_workers
 from ...models.records import to_datetime
-from ...models.sql import SQL
 from ...protocol.names import queue_key, workflow_key
 from ...protocol.settings import DEFAULT_QUEUE
 from ..store.messages import count_leased
@@ -27,8 +27,6 @@ def flow_keys(**lookups: str) -> list[FlowKey]:
     running, held = count_leased(SQL()), Counter[str | None]()
     for key, count, _ in _queued("held_by", held_by__in=[key.key for key in keys]):
         held[key] += count
-    left_by_old_workers = EngineMessage.objects.filter(state=State.HELD).values_list("flow_key")
-    held.update(dict(left_by_old_workers.annotate(count=Count("*"))))
     return [
         FlowKey(
             key.key,
@@ -46,7 +44,7 @@ def flow_keys(**lookups: str) -> list[FlowKey]:
 
 def queues() -> list[Queue]:
     """Those that have due messages or a worker, or are paused."""
-    unsorted = EngineMessage.objects.filter(state__in=[State.READY, State.HELD], due__lte=clock.now())
+    unsorted = EngineMessage.objects.filter(state=State.READY, due__lte=clock.now())
     groups = unsorted.values_list("settings").annotate(count=Count("*"), oldest=Min("due"))
     waiting = [*_queued("queue"), *((each.queue or DEFAULT_QUEUE, n, due) for each, n, due in groups)]
     backlog, oldest = Counter[str](), dict[str, float]()

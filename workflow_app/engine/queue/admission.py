@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from ...host.sql import SQL
 from ...models import EngineMessage
-from ...models.sql import SQL
 from ..store import messages
 from . import limits
 from .lines import Line
 from .search import Room
 
-Lane = EngineMessage.Lane
+State, Lane = EngineMessage.State, EngineMessage.Lane
 
 
 class Admission:
@@ -31,7 +31,8 @@ class Admission:
             if line.has_more and not line.front:
                 self._read_fronts(line, movable)
             else:
-                self._admit(line, line.next_message())
+                # A line that is alone has nobody to take turns with.
+                self._admit(line, self._allowance(line) if len(movable) == 1 else 1)
             lines = movable
 
     def holder(self, line: Line) -> str:
@@ -55,12 +56,14 @@ class Admission:
         threads = [self._free[lane] for lane in _lanes(line)]
         return min(*threads, *(gate.room for gate in self._gates_of(line)), math.inf)
 
-    def _admit(self, line: Line, message: EngineMessage) -> None:
+    def _admit(self, line: Line, allowance: float) -> None:
+        messages = line.take(int(allowance))
         for gate in self._gates_of(line):
-            gate.admit()
-        self._free.subtract(_lanes(line))
-        self._served[line.row.fairness_key] += 1
-        self.admitted.append(message)
+            gate.admit(len(messages))
+        for lane in _lanes(line):
+            self._free[lane] -= len(messages)
+        self._served[line.row.fairness_key] += len(messages)
+        self.admitted += messages
 
     def _read_fronts(self, first: Line, movable: Sequence[Line]) -> None:
         """Lock the likely share of each line that may get a turn, in one round trip."""
@@ -79,7 +82,7 @@ class Admission:
         for line, count, found in reads:
             line.front += found
             line.has_more, line.last_read = len(found) == count, found[-1] if found else None
-            for message in found:
+            for message in found if self._gates else ():
                 limits.configure(self._gates, message)
 
     def _gates_of(self, line: Line) -> list[limits.Gate]:

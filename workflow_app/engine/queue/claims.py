@@ -1,11 +1,14 @@
 """Leases the messages that start next, and leaves the others in their lines."""
 
+import os
+import socket
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...conf import conf
 from ...models import EngineMessage, EngineRun
 from ...protocol.history import History
+from ...reporting.reports import DeliveryReport, StepStarted
 from ..store import runs
 from ..store.histories import HistoryCache
 from ..store.ids import new_id
@@ -22,6 +25,8 @@ SORTING_PATIENCE = 0.5
 # How many lines it looks at beyond its threads: as a rule, and after most that it saw were held back
 SHORT_REACH, LONG_REACH = 1, 500
 
+_LEASE = ("state", "due", "lease", "worker", "claimed_at")
+
 
 @dataclass(slots=True, eq=False)
 class Claim:
@@ -31,10 +36,14 @@ class Claim:
     run: EngineRun
     history: History
     claimed_at: float
-    # When its run took the thread, which it keeps from checkpoint to checkpoint
+    # When its run took the thread, which it keeps from one delivery to the next
     turn_began: float
+    # The keys under which its queue and its workflow are paused
+    pause_keys: tuple[str, str]
     # Whether it may still wait for a worker with newer code
     can_be_handed_back: bool = False
+    # The reports of that turn so far. They wait a moment, so that a short run's records are written at once.
+    unrecorded: list[DeliveryReport | StepStarted] = field(default_factory=list)
 
     @property
     def is_suspect(self) -> bool:
@@ -44,6 +53,7 @@ class Claim:
 class Claimer:
     def __init__(self, worker_id: str) -> None:
         self._worker_id = worker_id
+        self._process = f"{socket.gethostname()[:50]}:{os.getpid()}"
         self._behind_since: float | None = None
         self._reach = SHORT_REACH
 
@@ -96,27 +106,31 @@ class Claimer:
         waiting: Collection[Line],
         new: Sequence[EngineMessage],
     ) -> None:
-        expiry, changed = transaction.now + conf.LEASE, list(leased)
+        now, expiry = transaction.now, transaction.now + conf.LEASE
         for message in leased:
             message.state, message.due, message.lease = State.LEASED, expiry, new_id(self._worker_id)
+            message.worker, message.claimed_at = self._process, now
+        queued = []
         for line in waiting:
             for message in line.arrivals:
                 message.state, message.line = State.QUEUED, line.row.name
-                changed.append(message)
-        new_ids = {message.id for message in new}
-        transaction.sql.insert(new)
-        transaction.sql.update(
-            [message for message in changed if message.id not in new_ids], ("state", "due", "lease", "line")
-        )
+                queued.append(message)
+        sql, new_ids = transaction.sql, {message.id for message in new}
+        sql.insert(new)
+        sql.update([each for each in queued if each.id not in new_ids], ("state", "line"))
+        sql.update([each for each in leased if each.id not in new_ids], _LEASE)
 
 
 def to_claims(transaction: Transaction, messages: list[EngineMessage], cache: HistoryCache) -> list[Claim]:
+    if not messages:
+        return []
     missing = {message.run for message in messages} - transaction.runs.keys()
     unlocked = runs.read_later(transaction.sql, missing)
     histories = cache.read(transaction.sql, [(message.run, message.position) for message in messages])
     transaction.sql.send()
-    known = {**transaction.runs, **{run.id: run for run in unlocked}}
-    return [
-        Claim(message, known[message.run], history, transaction.now, transaction.now)
-        for message, history in zip(messages, histories, strict=True)
-    ]
+    known, now, claims = {**transaction.runs, **{run.id: run for run in unlocked}}, transaction.now, []
+    for message, history in zip(messages, histories, strict=True):
+        run = known[message.run]
+        keys = limits.pause_keys(lines.queue_of(message, run), transaction.workflow_of(run))
+        claims.append(Claim(message, run, history, now, now, keys))
+    return claims

@@ -25,3 +25,4 @@ def _change(transaction: Transaction, key: str, **fields: Any) -> None:
     vars(gates[key].key).update(fields)
     EngineKey.objects.filter(key=key).update(**fields)
     limits.close_gates(transaction, gates)
+    transaction.has_work = True

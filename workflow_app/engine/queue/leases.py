@@ -12,7 +12,6 @@ from ...conf import conf
 from ...host import clock
 from ...host.database import writing
 from ...models import EngineMessage, EngineWorker
-from ..store import messages
 from ..store.transaction import Transaction
 from .claims import Claim
 
@@ -56,7 +55,6 @@ class Leases:
         self.next_renewal = -math.inf
         self._renewed_at = -math.inf
         self._grace_until = math.inf
-        self._is_behind = False
 
     def renew_at_once(self) -> None:
         """Have the next transaction renew the leases, although it is early."""
@@ -75,7 +73,6 @@ class Leases:
         # A commit can succeed although the connection broke before saying so. Those claims never started.
         if unknown := list(leased.exclude(lease__in=tokens).only("settings")):
             leased.exclude(lease__in=tokens).update(state=State.READY, due=transaction.now, lease="")
-        self._is_behind = messages.release_held(transaction.sql)
         if self._announces:
             heartbeat = EngineWorker(self.worker_id, socket.gethostname(), os.getpid(), expiry, self._queues)
             transaction.sql.insert([heartbeat], if_absent=True)
@@ -86,7 +83,7 @@ class Leases:
         """Call it once a renewal has committed."""
         if self._was_locked_out(now):
             self._grace_until = now + conf.LEASE / 2
-        self._renewed_at, self.next_renewal = now, now if self._is_behind else now + conf.LEASE / 6
+        self._renewed_at, self.next_renewal = now, now + conf.LEASE / 6
 
     def expired(self, transaction: Transaction) -> list[EngineMessage]:
         # Whatever kept this worker from the database may have kept the others from renewing.

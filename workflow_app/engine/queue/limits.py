@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from ...conf import conf
 from ...host import clock
+from ...host.sql import build
 from ...models import EngineBacklog, EngineKey, EngineLine, EngineMessage
 from ...models.engine import served_queues
-from ...models.rows import build
 from ...protocol.names import queue_key, workflow_key
 from ..store import lines as queries
 from ..store import messages
@@ -19,6 +19,7 @@ _FIELDS = ("parallelism", "rate", "period", "configured_at", "window_start", "wi
 
 # Seconds for which a key keeps a slot free for another worker's queue, and between two such times
 KEEP_FOR, KEEP_EVERY = 0.25, 2.0
+TOUCH_EVERY = 1.0
 
 
 class Gate:
@@ -58,12 +59,12 @@ class Gate:
             if self.kept_for:
                 self.kept_for.kept_at = self.now
 
-    def admit(self) -> None:
-        self.running += 1
+    def admit(self, count: int = 1) -> None:
+        self.running += count
         if self.key.limits[1]:
             if self.now >= self._window_end:
                 self.key.window_start, self.key.window_count = self.now, 0
-            self.key.window_count += 1
+            self.key.window_count += count
 
     def wake_time(self, backlog: EngineBacklog) -> float | None:
         if self.key.is_paused:
@@ -97,6 +98,7 @@ class Gate:
         return [getattr(self.key, name) for name in _FIELDS]
 
 
+@lru_cache(maxsize=1024)
 def pause_keys(queue: str, workflow: str) -> tuple[str, str]:
     """The keys that hold a line back while its queue or its workflow is paused."""
     return queue_key(queue), workflow_key(workflow)
@@ -125,7 +127,11 @@ def configure(gates: Mapping[str, Gate], message: EngineMessage) -> None:
     """The latest message sets a key's limits, for the backlog too."""
     for limits in message.settings.flow_controls:
         key = gates[limits.key].key if limits.key in gates else None
-        if key and message.created_at >= key.configured_at:
+        if not key or message.created_at < key.configured_at:
+            continue
+        is_same = (key.parallelism, key.rate, key.period) == (limits.parallelism, limits.rate, limits.period)
+        # An unchanged key is written only now and then, to show that it is in use.
+        if not is_same or message.created_at >= key.configured_at + TOUCH_EVERY:
             key.parallelism, key.rate, key.period = limits.parallelism, limits.rate, limits.period
             key.configured_at = message.created_at
 
@@ -133,7 +139,7 @@ def configure(gates: Mapping[str, Gate], message: EngineMessage) -> None:
 def exchange(held: Collection[Gate], wanted: Sequence[Gate]) -> bool:
     """Have a lease start again under these keys, if all have room. It keeps the slots that it has.
 
-    Those that it gives up still count, since it may not get to.
+    The slots that it gives up count as taken, since this commit may still fail.
     """
     if not all(gate.has_room(has_slot=gate in held) for gate in wanted):
         return False

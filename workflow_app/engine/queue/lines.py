@@ -4,15 +4,14 @@ import hashlib
 import math
 from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 
-from ...host import targets
+from ...host.sql import SQL, build
 from ...models import EngineLine, EngineMessage, EngineRun
-from ...models.rows import build
-from ...models.sql import SQL
-from ...protocol.names import MAX_NAME_LENGTH
 from ...protocol.settings import DEFAULT_QUEUE
 from ..store import lines as queries
 from ..store.ids import new_id
+from ..store.transaction import Transaction
 
 # More messages than this of one run and its children get a line of their own, beside their workflow's.
 CROWD = 10
@@ -47,27 +46,27 @@ class Line:
             return bool(self.arrivals)
         return self.is_empty or holder != self.row.held_by or (self.served > 0 and not is_alone)
 
-    def next_message(self) -> EngineMessage:
-        self.served += 1
-        return (self.front or self.arrivals).popleft()
-
-
-def workflow_of(run: EngineRun) -> str:
-    endpoint = targets.endpoint_at(run.path) if run.path else None
-    return (endpoint.name if endpoint else targets.bare_url(run.url))[:MAX_NAME_LENGTH]
+    def take(self, count: int) -> list[EngineMessage]:
+        """Up to so many of its next messages, as far as they are at hand."""
+        source = self.front or self.arrivals
+        taken = [source.popleft() for _ in range(min(count, len(source)))]
+        self.served += len(taken)
+        return taken
 
 
 def queue_of(message: EngineMessage, run: EngineRun) -> str:
     return message.settings.queue or run.settings.queue or DEFAULT_QUEUE
 
 
-def sort(messages: Sequence[EngineMessage], runs: Mapping[str, EngineRun]) -> dict[str, Line]:
+def sort(
+    transaction: Transaction, messages: Sequence[EngineMessage], runs: Mapping[str, EngineRun]
+) -> dict[str, Line]:
     """The lines that the messages belong in, by name, as if none were stored."""
-    sizes = Counter(message.root for message in messages)
+    sizes = Counter([message.root for message in messages])
     lines: dict[tuple[object, ...], Line] = {}
-    for message in sorted(messages, key=lambda message: (message.due, message.id)):
+    for message in sorted(messages, key=attrgetter("due", "id")):
         run, settings = runs[message.run], message.settings
-        workflow = workflow_of(run)
+        workflow = transaction.workflow_of(run)
         common = {
             "lane": message.lane,
             "queue": queue_of(message, run),

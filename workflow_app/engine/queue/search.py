@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from django.db.models import Exists, OuterRef, Q
 
+from ...host.sql import SQL
 from ...models import EngineBacklog, EngineKey, EngineLine, EngineMessage, EngineRun
-from ...models.sql import SQL
 from ..store import lines as queries
 from ..store import messages, runs
 from ..store.lines import Place
@@ -85,7 +85,7 @@ def has_work(room: Room, now: float) -> bool:
         waiting = waiting.filter(queue__in=room.queues)
     if room.scope is not None:
         messages = messages.filter(root__in=room.scope)
-    busy = messages.filter(Q(state=state.READY, due__lte=now) | Q(state__in=[state.LEASED, state.HELD]))
+    busy = messages.filter(Q(state=state.READY, due__lte=now) | Q(state=state.LEASED))
     waiting = waiting.filter(Exists(messages.filter(state=state.QUEUED, line=OuterRef("name"))))
     # One statement, or a message could slip from one state to another between two.
     return bool(busy.values("id").union(waiting.values("id"), all=True)[:1])
@@ -114,7 +114,7 @@ def find(
     for place in {Place(each.lane, each.queue, each.key) for each in backlogs if room.serves(each.queue)}:
         if (free := room.capacity.get(place.lane, 0)) > 0:
             fronts.append(queries.first(sql, place, room.scope, free + reach))
-    found.lines = lines.sort(new + due, _runs_of(transaction, due))
+    found.lines = lines.sort(transaction, new + due, _runs_of(transaction, due))
     for rows in fronts:
         lines.add_stored(found.lines, rows, in_order=True)
     return found

@@ -5,6 +5,7 @@ import selectors
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from django.db import Error
@@ -19,6 +20,10 @@ CHANNEL = "workflow_app"
 POLL_WITH_HINTS = 0.1
 POLL_WITHOUT_HINTS = 0.025
 SQLITE_WATCH = 0.015
+# A process sends no second hint so soon, so a worker that gets one looks again after this.
+HINT_INTERVAL = 0.005
+
+_next_hint = 0.0
 
 
 def has_hints() -> bool:
@@ -30,9 +35,15 @@ def poll_interval() -> float:
 
 
 def send_hint() -> None:
-    """It goes out when the transaction commits. On SQLite the commit itself is the hint."""
-    if _notifies():
-        with connection().cursor() as cursor:
+    """Call it after the commit: a commit that notifies takes one lock for all of PostgreSQL.
+
+    On SQLite the commit itself is the hint.
+    """
+    global _next_hint
+    if time.monotonic() >= _next_hint and _notifies():
+        _next_hint = time.monotonic() + HINT_INTERVAL
+        # The work has committed, and a worker will find it without the hint.
+        with suppress(Error), connection().cursor() as cursor:
             cursor.execute(f"NOTIFY {CHANNEL}")
 
 
@@ -68,9 +79,11 @@ def _watch_notifications(database: Any, wake: Callable[[], None], stopped: threa
         heard = time.monotonic()
         while not stopped.is_set():
             # The driver reads notifications along with a reply. No reply shows that the connection is silent.
-            if selector.select(0.25) or time.monotonic() - heard > conf.LEASE:
+            if (is_hinted := selector.select(0.25)) or time.monotonic() - heard > conf.LEASE:
                 cursor.execute("")
                 heard = time.monotonic()
+            if is_hinted and not selector.select(HINT_INTERVAL):
+                wake()
 
 
 def _watch_commits(database: Any, wake: Callable[[], None], stopped: threading.Event) -> None:

@@ -8,13 +8,15 @@ from typing import Protocol
 from ...codecs import chain, texts
 from ...conf import conf
 from ...exceptions import BrokerError
+from ...host.targets import is_task
 from ...models import EngineMessage, EngineRun
 from ...protocol import answers, values
 from ...protocol import headers as h
 from ...protocol.answers import Answer, ErrorDetails
 from ...protocol.callbacks import answer_fields
-from ...protocol.commands import Buffered, Care, Control, EndRun, Publication, Wait
-from ...protocol.history import FROM_CALLBACK
+from ...protocol.commands import Buffered, Care, Control, EndRun, Publication, SaveStep, Wait
+from ...protocol.history import FROM_CALLBACK, STEP
+from ...protocol.requests import Request
 from ...protocol.retries import DEFAULT_RETRIES, retry_delay
 from ...protocol.settings import load_settings
 from ...protocol.wire import write_answer
@@ -57,6 +59,26 @@ class Outcome(Protocol):
 
 def settle(transaction: Transaction, run: EngineRun, message: EngineMessage, delivered: Outcome) -> None:
     """Raises ``Busy``, with nothing changed, if the run ends and another transaction holds its parent."""
+    _settle(transaction, run, message, delivered)
+    if delivered.report and is_task(run.path) and message.kind == Kind.DELIVERY and not message.position:
+        _note_task_attempt(transaction, run, message, delivered.report)
+
+
+def _note_task_attempt(
+    transaction: Transaction, run: EngineRun, message: EngineMessage, report: DeliveryReport
+) -> None:
+    attempt, kind = message.attempt, report.error_class
+    # Without a step, the task could not be found or its payload not read.
+    if not message.worker or (kind and not report.step):
+        return
+    if kind:
+        attempt["exception_class_path"] = f"{kind.__module__}.{kind.__qualname__}"
+        attempt["traceback"] = report.answer.error.stack
+    run.attempts = [*(run.attempts or ()), attempt]
+    transaction.change_run(run)
+
+
+def _settle(transaction: Transaction, run: EngineRun, message: EngineMessage, delivered: Outcome) -> None:
     if late := deadlines.missed(run, transaction.now):
         lifecycle.fail(transaction, run, late)
     if run.is_live and run.care == Care.STOPPING and message.kind != Kind.CHORE:
@@ -75,9 +97,9 @@ def settle(transaction: Transaction, run: EngineRun, message: EngineMessage, del
             transaction.reports.append(_too_late(delivered.report, delivered.report.step))
         return
     first_report = len(transaction.reports)
-    answer = delivered.answer
+    answer, report = delivered.answer, delivered.report
     if answer.ok and delivered.commands is not None:
-        answer = _commit(transaction, run, delivered.commands) or answer
+        answer = _commit(transaction, run, delivered.commands, report.request if report else None) or answer
     if answer.ok:
         _acknowledge(transaction, run, message, answer)
     elif _may_retry(message, answer):
@@ -88,7 +110,7 @@ def settle(transaction: Transaction, run: EngineRun, message: EngineMessage, del
         transaction.release(message, State.READY, transaction.now)
     else:
         _give_up(transaction, run, message, answer)
-    if report := delivered.report:
+    if report:
         transaction.reports.insert(
             first_report, report if answer is delivered.answer else _overruled(report, answer)
         )
@@ -144,16 +166,23 @@ def _too_late(report: DeliveryReport, step: StepReport) -> DeliveryReport:
     return replace(report, answer=answer, step=replace(step, state=StepState.RUNNING), upcoming=None)
 
 
-def _commit(transaction: Transaction, run: EngineRun, commands: list[Buffered]) -> Answer | None:
+def _commit(
+    transaction: Transaction, run: EngineRun, commands: list[Buffered], request: Request | None
+) -> Answer | None:
     """Carry out what the delivery asked for. If that is refused, return the answer that it then has."""
     publications = [each for each in commands if isinstance(each, Publication)]
-    ending = next((each for each in commands if isinstance(each, EndRun)), None)
+    ending = commands[-1] if commands and isinstance(commands[-1], EndRun) else None
+    if ending and run.parent:
+        transaction.current(run.parent)  # before any change, since it may be busy
     try:
         # Also with nothing to publish: events and children's results make a history grow too.
-        if run.is_live and not ending:
+        if publications or (run.is_live and not ending):
             intake.check_growth(run, publications)
         for publication in publications:
-            intake.accept(transaction, run, publication)
+            if ending and isinstance(publication, SaveStep):  # the last result needs no delivery
+                transaction.append(run, publication.body, STEP)
+            else:
+                intake.accept(transaction, run, publication)
     except BrokerError as error:
         return answers.failed(error)
     for command in commands:
@@ -162,7 +191,7 @@ def _commit(transaction: Transaction, run: EngineRun, commands: list[Buffered]) 
         elif isinstance(command, Control):
             intake.begin_step(transaction, run, command)
     if ending:
-        lifecycle.finish(transaction, run, ending.result, cancel=ending.cancel)
+        lifecycle.finish(transaction, run, ending.result, cancel=ending.cancel, request=request)
     return None
 
 

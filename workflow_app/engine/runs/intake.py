@@ -65,22 +65,25 @@ def check(commands: Sequence[Publication]) -> None:
                 raise BrokerError(str(error), 400) from None
 
 
-def check_growth(run: EngineRun, publications: Sequence[Publication]) -> None:
-    if error := outgrown_limit(run, publications):
-        raise error
-
-
-def outgrown_limit(run: EngineRun, publications: Sequence[Publication]) -> OverLimit | None:
+class GrowthLimit:
     """The backstop that ends every loop: a history cannot grow for ever."""
-    if run.entry_count + len(publications) > 1 + ENTRIES_PER_STEP * conf.MAX_STEPS:
-        return OverLimit(
-            f"The run's history has more than {ENTRIES_PER_STEP} entries for each of the "
-            f"{conf.MAX_STEPS:,} steps allowed (MAX_STEPS). Its workflow may be looping."
-        )
-    added = sum(len(each.body) * 4 // 3 for each in publications if not isinstance(each, StartRun))
-    if run.size + added > conf.MAX_HISTORY_SIZE:
-        return OverLimit(str(values.history_too_large(conf.MAX_HISTORY_SIZE)))
-    return None
+
+    def __init__(self) -> None:
+        self._steps, self._size = conf.MAX_STEPS, conf.MAX_HISTORY_SIZE
+
+    def outgrown(self, entry_count: int, size: int) -> OverLimit | None:
+        if entry_count > 1 + ENTRIES_PER_STEP * self._steps:
+            return OverLimit(
+                f"The run's history has more than {ENTRIES_PER_STEP} entries for each of the "
+                f"{self._steps:,} steps allowed (MAX_STEPS). Its workflow may be looping."
+            )
+        return OverLimit(str(values.history_too_large(self._size))) if size > self._size else None
+
+
+def check_growth(run: EngineRun, publications: Sequence[Publication]) -> None:
+    added = sum([len(each.body) * 4 // 3 for each in publications if not isinstance(each, StartRun)])
+    if error := GrowthLimit().outgrown(run.entry_count + len(publications), run.size + added):
+        raise error
 
 
 def accept(transaction: Transaction, run: EngineRun, command: Publication) -> Published:

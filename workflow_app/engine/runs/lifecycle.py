@@ -7,8 +7,8 @@ from typing import Any
 from ...brokers.base import Published
 from ...brokers.features import Feature
 from ...host import targets
+from ...host.sql import build
 from ...models import EngineEntry, EngineEvent, EngineMessage, EngineRun
-from ...models.rows import build
 from ...protocol import headers as h
 from ...protocol import values
 from ...protocol.answers import Answer
@@ -17,9 +17,9 @@ from ...protocol.commands import Care, ForeignStart, Invoker, Recipient, SendMes
 from ...protocol.history import STEP, Entry
 from ...protocol.messages import RunAddress, step_fields
 from ...protocol.options import RunOptions
+from ...protocol.requests import Request
 from ...protocol.settings import StepSettings, load_settings
 from ...reporting.reports import RunEnded, RunQueued, RunState
-from ..queue.lines import workflow_of
 from ..store import formats, runs
 from ..store.ids import new_id
 from ..store.transaction import Chore, Transaction
@@ -35,11 +35,13 @@ def start(
     transaction: Transaction, starts: Sequence[Start], parent: EngineRun | None = None
 ) -> list[Published]:
     """Start runs, or queue plain messages. One whose id is taken is deduplicated."""
-    transaction.flush()
     run_ids = [each.run.run_id if isinstance(each, StartRun) else _plain_id(each) for each in starts]
-    early_events = runs.early_events_later(transaction.sql, run_ids)
-    latest = runs.latest(transaction.sql, run_ids)
-    early = {event.owner for event in early_events}
+    latest, early = dict[str, EngineRun](), set[str]()
+    if not all(map(has_new_id, starts)):
+        transaction.flush()
+        early_events = runs.early_events_later(transaction.sql, run_ids)
+        latest = runs.latest(transaction.sql, run_ids)
+        early = {event.owner for event in early_events}
     published = []
     described, common = None, dict[str, Any]()
     for run_id, command in zip(run_ids, starts, strict=True):
@@ -50,7 +52,7 @@ def start(
         # A run's identity is its id with its creation time, so a namesake must be younger.
         created_ms = max(int(transaction.now * 1000), previous.created_ms + 1 if previous else 0)
         if not _are_alike(command, described):
-            described, common = command, _describe(command, parent)
+            described, common = command, _describe(transaction, command, parent)
         latest[run_id] = run = build(
             EngineRun,
             **common,
@@ -64,6 +66,10 @@ def start(
         if run_id in early:
             EngineEvent.objects.filter(owner=run_id).update(owner=run.id)
     return published
+
+
+def has_new_id(command: object) -> bool:
+    return isinstance(command, StartRun) and command.has_new_id
 
 
 def invoker_of(command: Start) -> Invoker | None:
@@ -127,9 +133,14 @@ def _are_alike(one: Start, other: Start | None) -> bool:
     )
 
 
-def _describe(command: Start, parent: EngineRun | None) -> dict[str, Any]:
+def _describe(transaction: Transaction, command: Start, parent: EngineRun | None) -> dict[str, Any]:
     """The fields of its run that say how, and not which."""
-    options = command.options.over(_inherited(parent)) if parent else command.options
+    options = command.options
+    if parent:
+        fairness_key = parent.fairness_key or transaction.workflow_of(parent)
+        options = options.over(
+            RunOptions(StepSettings(priority=parent.settings.priority), fairness_key=fairness_key)
+        )
     if isinstance(command, StartRun):
         address = command.run
         manner = command.foreign or ForeignStart(Recipient(address.url, {}, options.settings), True, False)
@@ -152,11 +163,6 @@ def _describe(command: Start, parent: EngineRun | None) -> dict[str, Any]:
     }
 
 
-def _inherited(parent: EngineRun) -> RunOptions:
-    settings = StepSettings(priority=parent.settings.priority)
-    return RunOptions(settings, fairness_key=parent.fairness_key or workflow_of(parent))
-
-
 def _begin(transaction: Transaction, run: EngineRun, command: Start) -> str:
     transaction.add_run(run)
     entry = transaction.append(run, command.body, STEP)
@@ -170,7 +176,9 @@ def _begin(transaction: Transaction, run: EngineRun, command: Start) -> str:
         transaction.enqueue(run, Kind.PLAIN, run.settings, due=due, lane=lane, details=details)
     else:
         transaction.enqueue(run, Kind.TRIGGER if run.awaits_sdk else Kind.DELIVERY, run.settings, due=due)
-        transaction.reports.append(RunQueued.of(command, entry.message_id, transaction.now, run.created_ms))
+        queued = RunQueued.of(command, entry.message_id, transaction.now, run.created_ms)
+        queued.path = run.path or None
+        transaction.reports.append(queued)
     return entry.message_id
 
 
@@ -184,9 +192,11 @@ def report_queued(transaction: Transaction, run: EngineRun, first: Entry, due: f
     return queued
 
 
-def finish(transaction: Transaction, run: EngineRun, result: bytes, *, cancel: bool) -> None:
-    text = values.storable(result.decode(errors="replace"))
-    _end(transaction, run, RunState.CANCELED if cancel else RunState.SUCCEEDED, result="" if cancel else text)
+def finish(
+    transaction: Transaction, run: EngineRun, result: bytes, *, cancel: bool, request: Request | None = None
+) -> None:
+    text = "" if cancel else values.storable(result.decode(errors="replace"))
+    _end(transaction, run, RunState.CANCELED if cancel else RunState.SUCCEEDED, text, "", request)
 
 
 def fail(transaction: Transaction, run: EngineRun, answer: Answer) -> None:
@@ -199,7 +209,7 @@ def fail(transaction: Transaction, run: EngineRun, answer: Answer) -> None:
     if callback := run.failure_callback:
         run.failure["callback"] = {"state": "CALLBACK_INPROGRESS"}
     # Only now, since telling the parent may write the run.
-    _end(transaction, run, RunState.FAILED, error=str(answer.error))
+    _end(transaction, run, RunState.FAILED, "", str(answer.error), None)
     if callback:
         settings = load_settings(callback["headers"]).over(run.settings)
         details = {"dlqId": run.dlq_id}
@@ -207,14 +217,19 @@ def fail(transaction: Transaction, run: EngineRun, answer: Answer) -> None:
 
 
 def _end(
-    transaction: Transaction, run: EngineRun, state: RunState, *, result: str = "", error: str = ""
+    transaction: Transaction,
+    run: EngineRun,
+    state: RunState,
+    result: str,
+    error: str,
+    request: Request | None,
 ) -> None:
     # Before any change, since the parent may be busy.
     parent = transaction.current(run.parent) if run.parent else None
     run.state, run.ended_at, run.result = state.value, transaction.now, result
     transaction.change_run(run)
     if not run.is_plain:
-        transaction.reports.append(RunEnded(run.address, transaction.now, state, result, error))
+        transaction.reports.append(RunEnded(run.address, transaction.now, state, result, error, request))
     if state is RunState.CANCELED:
         transaction.chores.append(Chore(Chore.ABANDON, run, {}))
     # A parent that is canceled has stopped waiting.

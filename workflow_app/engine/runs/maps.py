@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 from ...conf import conf
 from ...host.chunks import chunks
+from ...host.sql import build
 from ...models import EngineMap, EngineMapItem, EngineRun, RunProgress
-from ...models.rows import build
 from ...protocol import values
 from ...protocol.commands import Invoker, StartMap, StartRun
 from ...protocol.history import STEP

@@ -79,6 +79,7 @@ def successor(transaction: Transaction, failed: EngineRun, overrides: RunOptions
         failure_callback=failed.failure_callback,
         fetches_history=failed.fetches_history,
         root=run_id,
+        attempts=failed.attempts,
     )
     transaction.add_run(run)
     deadlines.begin(transaction, run, overrides.timing.due(transaction.now))

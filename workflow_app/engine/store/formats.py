@@ -1,4 +1,4 @@
-"""How the engine's rows keep commands and answers. Released workers read them too, so keys stay."""
+"""How the engine's rows keep commands and answers. Stored rows have these keys, so they stay."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 
 def run_headers(run: RunAddress, options: RunOptions) -> h.Headers:
-    return {**options.headers, **label_header(options.labels), **depth_header(run)}
+    return {**options.headers, **label_header(options.labels), **depth_header(run.invoke_count)}
 
 
 def labels_text(labels: list[str]) -> str:

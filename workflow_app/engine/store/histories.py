@@ -1,15 +1,16 @@
 """Reads histories, and keeps a worker from parsing one again for each delivery."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import reduce
-from operator import or_
+from itertools import groupby
+from operator import attrgetter, or_
 
 from django.db.models import Q
 from django.db.models.functions import Left
 
+from ...host.sql import SQL
 from ...models import EngineEntry, EngineRun
-from ...models.sql import SQL
 from ...protocol import values
 from ...protocol.history import STEP, Entry, History, StepEntry, from_base64, read_step, to_base64
 from ...protocol.history_cache import Kept, RecentHistories
@@ -22,6 +23,7 @@ _ENTRY_BYTES = 600
 _BAND = 16
 # Characters of base64: room for the longest name and URL
 _SMALL_ENTRY = 32 * 1024
+_NOTHING = Kept(History(), 0)
 
 
 def to_entry(row: EngineEntry) -> Entry:
@@ -57,46 +59,40 @@ class HistoryCache:
     def clear(self) -> None:
         self._recent = RecentHistories(CACHE_BYTES)
 
-    def follow(self, written: Iterable[EngineEntry], locked: Iterable[EngineRun]) -> None:
-        """Take in what a transaction has done."""
-        for row in written:
-            if kept := self._recent.take(row.run):
-                self._recent.keep(row.run, _extended(kept, to_entry(row), row.position))
-        for run in locked:
-            if not run.is_live:
-                self._recent.take(run.id)
-
-    def following(self, run_pk: str, history: History, entry: Entry) -> History:
-        """The run's whole history, once the entry has been added to it."""
-        kept = self._recent.take(run_pk)
-        if not kept or kept.history.length != history.length:
-            kept = Kept(History(history.entries()), sum(map(_size, history.entries())))
-        self._recent.keep(run_pk, kept := _extended(kept, entry, history.length))
-        return kept.history.until(history.length + 1)
+    def follow(self, run: EngineRun, history: History, written: Sequence[EngineEntry]) -> None:
+        """Keep the history of a delivery that is settled, with the entries that this has added."""
+        kept = self._recent.take(run.id)
+        if run.is_live:
+            if not kept or kept.history.length < history.length:
+                kept = Kept(history, 2 * run.size + _ENTRY_BYTES * history.length)
+            self._recent.keep(run.id, _extended(kept, written))
 
     def read(self, sql: SQL, wanted: Sequence[tuple[str, int]]) -> list[History]:
         """For each run and position, the history that ends there."""
-        taken = {run_pk: self._recent.take(run_pk) or Kept(History(), 0) for run_pk in dict(wanted)}
+        known: dict[str, Kept] = {}
         bands: dict[int, set[str]] = defaultdict(set)
         for run_pk, position in wanted:
-            if (length := taken[run_pk].history.length) <= position:
+            if run_pk not in known:
+                known[run_pk] = (self._recent.take(run_pk) if position else None) or _NOTHING
+            if (length := known[run_pk].history.length) <= position:
                 bands[length // _BAND].add(run_pk)
         for run_pks in bands.values():
-            for row in runs.entries(sql, run_pks, min(taken[run_pk].history.length for run_pk in run_pks)):
-                taken[row.run] = _extended(taken[row.run], to_entry(row), row.position)
-        for run_pk, kept in taken.items():
-            self._recent.keep(run_pk, kept)
-        return [taken[run_pk].history.until(position + 1) for run_pk, position in wanted]
+            rows = runs.entries(sql, run_pks, min([known[run_pk].history.length for run_pk in run_pks]))
+            for run_pk, some in groupby(rows, attrgetter("run")):
+                known[run_pk] = _extended(known[run_pk], list(some))
+        # Most runs end in the call that their first delivery begins, and need no place here.
+        for run_pk in {run_pk for run_pk, position in wanted if position}:
+            self._recent.keep(run_pk, known[run_pk])
+        return [known[run_pk].history.until(position + 1) for run_pk, position in wanted]
 
 
-def _extended(kept: Kept, entry: Entry, position: int) -> Kept:
-    """With the entry, if that is its next."""
-    if kept.history.length != position:
+def _extended(kept: Kept, rows: Sequence[EngineEntry]) -> Kept:
+    """With those of the rows that it lacks, if they leave no gap."""
+    history, size = kept.history, kept.size
+    if not rows or not rows[0].position <= history.length <= rows[-1].position:
         return kept
-    kept.history.extend([entry])
-    return Kept(kept.history, kept.size + _size(entry))
-
-
-def _size(entry: Entry) -> int:
-    """It is held as base64, and once more decoded."""
-    return 2 * len(entry.body) + _ENTRY_BYTES
+    entries = []
+    for row in rows[history.length - rows[0].position :]:
+        entries.append(Entry(row.message_id, row.body, row.call_type))
+        size += 2 * len(row.body) + _ENTRY_BYTES  # it is held as base64, and once more decoded
+    return Kept(history.plus(entries) if history.length else History(entries), size)

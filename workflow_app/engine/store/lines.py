@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from ...host.sql import SQL, given_rows, to_json
 from ...models import EngineBacklog, EngineKey, EngineLine
-from ...models.sql import SQL
 from .messages import MESSAGES, Scope, within
 
 LINES, BACKLOGS = EngineLine._meta.db_table, EngineBacklog._meta.db_table
@@ -59,8 +59,8 @@ def outlook(sql: SQL, lanes: Sequence[str], places: Sequence[Place], scope: Scop
 
 def first(sql: SQL, place: Place, scope: Scope, count: int) -> list[EngineLine]:
     where, values = _lines_at(place, scope)
-    clauses = f"WHERE {where} ORDER BY priority DESC, turn, since LIMIT {count:d}"
-    return sql.select(EngineLine, clauses, *values, later=True)
+    clauses = f"WHERE {where} ORDER BY priority DESC, turn, since LIMIT %s"
+    return sql.select(EngineLine, clauses, *values, count, later=True)
 
 
 def named(sql: SQL, names: list[str]) -> list[EngineLine]:
@@ -75,18 +75,17 @@ def delete(sql: SQL, names: list[str]) -> None:
 
 def standings(sql: SQL, lines: Sequence[EngineLine]) -> list[tuple[bool, int | None, int | None]]:
     """For each line: whether it has messages, the first turn at its place, and its fairness key's last."""
-    rivals = (
-        f"FROM {LINES} WHERE held_by = column2 AND lane = column3 AND queue = column4 AND priority = column5"
-    )
+    rivals = f"FROM {LINES} WHERE (held_by, lane, queue, priority) = (g.held_by, g.lane, g.queue, g.priority)"
+    texts = dict.fromkeys(("name", "held_by", "lane", "queue", "fairness_key"), "text")
     statement = (
-        "SELECT column1,"
-        f" (SELECT 1 FROM {MESSAGES} WHERE state = 'queued' AND line = column1 ORDER BY due LIMIT 1),"
+        "SELECT name,"
+        f" (SELECT 1 FROM {MESSAGES} WHERE state = 'queued' AND line = g.name ORDER BY due LIMIT 1),"
         f" (SELECT turn {rivals} ORDER BY turn LIMIT 1),"
-        f" (SELECT turn {rivals} AND fairness_key = column6 ORDER BY turn DESC LIMIT 1)"
-        f" FROM (VALUES {', '.join(['%s'] * len(lines))}) AS given"
+        f" (SELECT turn {rivals} AND fairness_key = g.fairness_key ORDER BY turn DESC LIMIT 1)"
+        f" FROM ({given_rows(sql.vendor, **texts, priority='integer')}) AS g"
     )
-    given = [(x.name, x.held_by, x.lane, x.queue, x.priority, x.fairness_key) for x in lines]
-    found = {name: (bool(has), low, high) for name, has, low, high in sql.read(statement, *given)}
+    given = to_json([{name: getattr(line, name) for name in (*texts, "priority")} for line in lines])
+    found = {name: (bool(has), low, high) for name, has, low, high in sql.read(statement, given)}
     return [found[line.name] for line in lines]
 
 
@@ -111,8 +110,8 @@ def woken(sql: SQL, place: Place, now: float, scope: Scope, count: int) -> list[
         f" ORDER BY wake_at LIMIT {COMPARED_BACKLOGS}"
     )
     order = f"({_TOP_PRIORITY}) DESC NULLS FIRST, wake_at"
-    clauses = f"WHERE id IN (SELECT id FROM ({oldest}) b ORDER BY {order} LIMIT {count:d})"
-    return sql.select(EngineBacklog, clauses, *values, now, later=True)
+    clauses = f"WHERE id IN (SELECT id FROM ({oldest}) b ORDER BY {order} LIMIT %s)"
+    return sql.select(EngineBacklog, clauses, *values, now, count, later=True)
 
 
 def emptied(sql: SQL, ids: list[str]) -> set[str]:

@@ -1,7 +1,7 @@
 """The queries of maps, which the end of each child pays for."""
 
+from ...host.sql import SQL
 from ...models import EngineMap, EngineMapItem
-from ...models.sql import SQL
 
 
 def find(sql: SQL, map_id: str, run_pk: str) -> EngineMap | None:

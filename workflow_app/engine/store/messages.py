@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from ...host.sql import SQL
 from ...models import EngineMessage
-from ...models.sql import SQL
+from ...models.base import read_settings
 
 MESSAGES = EngineMessage._meta.db_table
 # The most rows that one statement takes out of a backlog
@@ -14,7 +15,6 @@ BATCH_LENGTH = 1000
 # The ids of the runs that a worker serves, with their children. ``None`` is all.
 Scope = Collection[str] | None
 
-_SETTINGS = EngineMessage._meta.get_field("settings")
 # A leased message outlives its run: its step keeps the slot until it returns.
 _IDLE = "run IN %s AND state <> 'leased' AND kind NOT IN ('failure_callback', 'chore')"
 # Past its deadline a waiter belongs to the timeout, even if no worker has noticed yet.
@@ -69,20 +69,12 @@ def lock_front(
     return _lock(sql, "state = 'queued' AND line = %s AND (due, id) > (%s, %s)", [line, *place], scope, count)
 
 
-def release_held(sql: SQL) -> bool:
-    """Make ready a batch of what release 0.1 has held back, to be sorted. Returns whether there was any."""
-    held = f"SELECT id FROM {MESSAGES} WHERE state = 'held' ORDER BY lane, due, id LIMIT {BATCH_LENGTH}"
-    if ids := [pk for (pk,) in sql.read(f"{held} FOR UPDATE SKIP LOCKED")]:
-        sql.execute(f"UPDATE {MESSAGES} SET state = 'ready' WHERE id IN %s", ids)
-    return bool(ids)
-
-
 def count_leased(sql: SQL) -> Counter[str]:
     """By flow-control key. There are no more leases than the workers have threads."""
     leased = f"SELECT settings, COUNT(*) FROM {MESSAGES} WHERE state = 'leased' AND flow_key IS NOT NULL"
     counts: Counter[str] = Counter()
     for text, count in sql.read(f"{leased} GROUP BY settings"):
-        counts.update(dict.fromkeys(_SETTINGS.to_python(text).flow_keys, count))
+        counts.update(dict.fromkeys(read_settings(text).flow_keys, count))
     return counts
 
 
@@ -95,5 +87,5 @@ def _lock(
 ) -> list[EngineMessage]:
     """The list is filled once the statement has been sent."""
     in_scope, roots = within(scope)
-    clauses = f"WHERE {where}{in_scope} ORDER BY {order} LIMIT {count:d} FOR UPDATE SKIP LOCKED"
-    return sql.select(EngineMessage, clauses, *values, *roots, later=True)
+    clauses = f"WHERE {where}{in_scope} ORDER BY {order} LIMIT %s FOR UPDATE SKIP LOCKED"
+    return sql.select(EngineMessage, clauses, *values, *roots, count, later=True)

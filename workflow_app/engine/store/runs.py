@@ -1,7 +1,7 @@
 """The hot queries of runs, their histories and their kept events."""
 
+from ...host.sql import SQL
 from ...models import EngineEntry, EngineEvent, EngineRun
-from ...models.sql import SQL
 
 EVENTS = EngineEvent._meta.db_table
 

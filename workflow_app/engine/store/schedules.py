@@ -1,7 +1,7 @@
 """The queries of schedules that a worker repeats. None reads a schedule that has nothing to do."""
 
+from ...host.sql import SQL
 from ...models import EngineRun, WorkflowSchedule
-from ...models.sql import SQL
 
 SCHEDULES, RUNS = WorkflowSchedule._meta.db_table, EngineRun._meta.db_table
 BATCH_LENGTH = 100

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ...conf import conf
-from ...host import clock
+from ...host import clock, targets
 from ...host.database import idle_limit_statement, writing
+from ...host.sql import SQL, build
 from ...models import EngineEntry, EngineMessage, EngineRun
-from ...models.rows import build
-from ...models.sql import SQL
 from ...protocol.history import Entry, to_base64
+from ...protocol.names import MAX_NAME_LENGTH
 from ...protocol.settings import MAX_PRIORITY, StepSettings
 from ...reporting import listeners
 from ...reporting.reports import Report
@@ -21,7 +21,7 @@ from .ids import new_id
 Kind, State = EngineMessage.Kind, EngineMessage.State
 
 _PROGRESS = ("entry_count", "size")
-_FATE = ("awaits_sdk", "care", "state", "ended_at", "result", "failure", "dlq_id", "resumed_as")
+_FATE = ("awaits_sdk", "care", "state", "ended_at", "result", "failure", "dlq_id", "resumed_as", "attempts")
 _ATTEMPT = ("state", "due", "lease", "lane", "retried", "errors", "handed_back_at")
 _INSERT_PATIENCE_MS = 50
 
@@ -51,11 +51,15 @@ class Transaction:
         self.reports: list[Report] = []
         # The runs that this transaction has locked or made
         self.runs: dict[str, EngineRun] = {}
-        self.written_entries: list[EngineEntry] = []
+        # By run
+        self.added_entries: dict[str, list[EngineEntry]] = {}
+        # Whether a worker may now find something to do
+        self.has_work = False
         # To be done in transactions of their own, once this one has committed
         self.follow_ups: list[Callable[[Transaction], None]] = []
         self.chores: list[Chore] = []
         self._waits = waits
+        self._workflows: dict[tuple[str, str], str] = {}
         self._reset()
 
     def _reset(self) -> None:
@@ -96,6 +100,15 @@ class Transaction:
         found = runs.lock_live(self.sql, run_id)
         return found and self.runs.setdefault(found.id, found)
 
+    def workflow_of(self, run: EngineRun) -> str:
+        """The name under which its workflow takes turns and is paused."""
+        if (key := (run.path, run.url)) not in self._workflows:
+            endpoint = targets.endpoint_at(run.path) if run.path else None
+            self._workflows[key] = (endpoint.name if endpoint else targets.bare_url(run.url))[
+                :MAX_NAME_LENGTH
+            ]
+        return self._workflows[key]
+
     def add_run(self, run: EngineRun) -> None:
         self.runs[run.id] = self._new_runs[run.id] = run
 
@@ -106,10 +119,10 @@ class Transaction:
         return self.copy(run, Entry(new_id("msg_"), to_base64(body), call_type), self.now)
 
     def copy(self, run: EngineRun, entry: Entry, created_at: float) -> Entry:
-        row = build(
-            EngineEntry, run=run.id, position=run.entry_count, created_at=created_at, **entry._asdict()
-        )
+        fields = {"message_id": entry.message_id, "body": entry.body, "call_type": entry.call_type}
+        row = build(EngineEntry, run=run.id, position=run.entry_count, created_at=created_at, **fields)
         self._entries.append(row)
+        self.added_entries.setdefault(run.id, []).append(row)
         run.entry_count += 1
         run.size += entry.size
         self._grown[run.id] = run
@@ -131,6 +144,7 @@ class Transaction:
             created_at=self.now,
         )
         self._new_messages.append(message)
+        self.has_work |= message.due <= self.now
         return message
 
     def enqueue_chore(self, chore: Chore, *, is_urgent: bool = False) -> None:
@@ -160,19 +174,20 @@ class Transaction:
 
     def flush(self) -> None:
         """Write what has gathered. Call it before a query that must see the changes."""
-        sql, new = self.sql, self._new_runs
+        sql, new, changed = self.sql, self._new_runs, self._changed
         with sql.together():
             # Endings come first: they free the run ids that new runs may take.
-            sql.update([run for run in self._changed.values() if run.id not in new], _FATE)
-            sql.update([run for run in self._grown.values() if run.id not in new], _PROGRESS)
+            sql.update([run for pk, run in changed.items() if pk not in new], (*_FATE, *_PROGRESS))
+            sql.update(
+                [run for pk, run in self._grown.items() if pk not in new and pk not in changed], _PROGRESS
+            )
             self._insert_runs(list(new.values()))
             sql.insert(self._entries)
             if self._done_messages:
                 messages.delete(sql, self._done_messages)
             sql.update(self._changed_messages, _ATTEMPT)
             sql.insert(self._new_messages)
-            self._clear_idle_messages([run for run in self._changed.values() if not run.is_live])
-        self.written_entries += self._entries
+            self._clear_idle_messages([run for run in changed.values() if run.ended_at is not None])
         self._reset()
 
     def _insert_runs(self, new: list[EngineRun]) -> None:
@@ -185,9 +200,9 @@ class Transaction:
             self.sql.insert(new)
 
     def _clear_idle_messages(self, ended: list[EngineRun]) -> None:
-        if resumable := [run.id for run in ended if run.is_open]:
+        if resumable := [run.id for run in ended if run.dlq_id]:
             messages.park_idle(self.sql, resumable)
-        if closed := [run.id for run in ended if not run.is_open]:
+        if closed := [run.id for run in ended if not run.dlq_id]:
             messages.delete_idle(self.sql, closed)
             runs.delete_events(self.sql, closed)
 

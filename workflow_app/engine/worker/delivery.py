@@ -1,36 +1,38 @@
 """Turns a claim into a request, and gets its answer: in this process, or over HTTP."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from ...brokers.base import Publisher
+from django.conf import settings
+
+from ...brokers.base import Published, Publisher
 from ...codecs import chain, texts
 from ...conf import conf
 from ...exceptions import DivergenceError, StepTimeout, UnknownWorkflow
 from ...host import clock, stopping
 from ...host.database import NotAttempted
-from ...host.targets import bare_url
-from ...models import EngineMessage
+from ...host.targets import bare_url, is_task
+from ...models import EngineMessage, EngineRun
 from ...protocol import answers, values, wire
 from ...protocol import headers as h
 from ...protocol.answers import Answer
-from ...protocol.commands import Buffered, RequestSettings, SaveStep
+from ...protocol.commands import Buffered, Care, Control, EndRun, Publication, SaveStep, Wait
 from ...protocol.history import write_entries
 from ...protocol.messages import RunAddress
 from ...protocol.requests import Kind as RequestKind
 from ...protocol.requests import Request
 from ...protocol.retries import DEFAULT_RETRIES
 from ...protocol.settings import StepSettings
-from ...reporting.reports import DeliveryReport, StepStarted
+from ...reporting.reports import DeliveryReport, StepStarted, StepState
+from ..broker import Engine
 from ..queue.claims import Claim
-from ..runs import deadlines
+from ..runs import deadlines, intake
 from ..runs.attempts import Fault, cut_off
 from ..store.ids import new_id
 from . import outbound
-from .buffer import Buffer
-from .checkpoints import Checkpoint
 
 logger = logging.getLogger("workflow_app")
 
@@ -39,15 +41,13 @@ Kind = EngineMessage.Kind
 OnStart = Callable[[StepStarted], None]
 # Answers a request with the workflow at a path of this project
 Deliver = Callable[[str, Request, Publisher, OnStart | None], DeliveryReport]
-# Waits until a checkpoint is committed, and gives the next claim, or is turned down
-Offer = Callable[[Checkpoint], Claim | None]
-# Hands in a member's attempt and waits for the claim of another of those members, or does neither
-StandBy = Callable[["Delivered", range], Claim | None]
 
 # A larger history is left for the endpoint to fetch, if it can.
 MAX_INLINE_HISTORY = 1024 * 1024
 
 _DEFAULTS = StepSettings(retries=DEFAULT_RETRIES)
+_BUFFERED = Published("")
+_REQUEST_KINDS = {kind.value: kind for kind in RequestKind}
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +60,8 @@ class Delivered:
     commands: list[Buffered] | None = None
     # Takes over the claim's flow-control slots, since the step's code is still running
     slot: Claim | None = None
+    # Of a member of a large group: the numbers of the steps that its thread could execute next
+    members: range = range(0)
 
     @property
     def fault(self) -> Fault | None:
@@ -81,6 +83,14 @@ class Delivered:
         return cls(claim, answer, report)
 
     @classmethod
+    def of_result(cls, claim: Claim, started: StepStarted, result: SaveStep) -> "Delivered":
+        """An attempt whose step has succeeded, and whose workflow hangs on its way to the next."""
+        answer = answers.handled(claim.run.run_id, "step-published")
+        report = DeliveryReport(started.request, started.started_at, clock.now(), answer)
+        report.step = replace(started.step, state=StepState.SUCCEEDED)
+        return cls(claim, answer, report, [result])
+
+    @classmethod
     def timed_out(cls, claim: Claim, timeout: float, step: str | None) -> "Delivered":
         """An attempt that has outlasted its step's timeout, and has not returned."""
         answer = answers.refused(504, StepTimeout.__name__, str(stopping.timed_out(timeout)), step)
@@ -92,39 +102,74 @@ class Delivered:
         return delivered
 
 
+class Turn(Protocol):
+    """The thread of a worker that lets a call of the workflow go on from one delivery to the next."""
+
+    def end_step(self, result: SaveStep | None) -> bool: ...
+
+    def commit(self, delivered: Delivered) -> Claim | None:
+        """Wait for the claim with which the call goes on. Without one, the attempt is handed in again."""
+
+
+class Buffer(Engine):
+    """The broker as a delivery in this process sees it. It checks each command at once, and keeps it.
+
+    They commit together with the acknowledgement, so a crash can neither fork a run nor drop one. ``notify``
+    is not kept back, since its step's result is who was woken.
+    """
+
+    def __init__(self, claim: Claim, turn: Turn | None = None) -> None:
+        self.claim, self._turn = claim, turn
+        self.commands: list[Buffered] = []
+        # Under DEBUG, a workflow that keeps state outside its results fails on a laptop first.
+        self.goes_on = turn is not None and not (conf.ALWAYS_REPLAY or settings.DEBUG)
+
+    def end_step(self, result: SaveStep | None) -> bool:
+        return self._turn is not None and self._turn.end_step(result)
+
+    def commit(self, report: DeliveryReport, members: range) -> Request | None:
+        # The worker reads a member's report while this thread stays in the workflow, which may yet fail.
+        handed_in = replace(report, step=copy(report.step)) if members else report
+        delivered = Delivered(self.claim, report.answer, handed_in, self.commands, None, members)
+        if not (claim := self._turn and self._turn.commit(delivered)):
+            return None
+        self.claim, self.commands = claim, []
+        return build_request(claim, report.request.run)
+
+    def publish(self, commands: Sequence[Publication]) -> list[Published]:
+        if type(commands[0]) is not SaveStep:  # the step has checked its result
+            intake.check(commands)
+        self.commands += commands
+        return [_BUFFERED] * len(commands)
+
+    def wait(self, command: Wait) -> None:
+        self.commands.append(command)
+
+    def control(self, command: Control) -> None:
+        self.commands.append(command)
+
+    def finish(self, command: EndRun) -> bool:
+        self.commands.append(command)
+        return True
+
+
 def carry(
-    claim: Claim,
-    deliver: Deliver,
-    on_start: OnStart | None = None,
-    offer: Offer | None = None,
-    stand_by: StandBy | None = None,
+    claim: Claim, deliver: Deliver, on_start: OnStart | None = None, turn: Turn | None = None
 ) -> Delivered:
-    """Make one attempt, and one more for each claim that ``offer`` or ``stand_by`` gives. Returns the last.
+    """Make one attempt, and one more for each claim that the ``turn`` goes on with. Returns the last.
 
     It never raises: a claim must always come back to be settled.
     """
-
-    def follow(following: Claim | None) -> Request | None:
-        nonlocal claim
-        claim = following or claim
-        return build_request(following) if following else None
-
-    def go_on(command: SaveStep | RequestSettings, report: DeliveryReport) -> Request | None:
-        return follow(offer and offer(Checkpoint(claim, command, report)))
-
-    def stay(members: range, report: DeliveryReport, commands: list[Buffered]) -> Request | None:
-        return follow(stand_by and stand_by(Delivered(claim, report.answer, report, commands), members))
-
+    buffer = Buffer(claim, turn)
     try:
-        delivered = _attempt(claim, deliver, on_start, Buffer(offer and go_on, stay))
+        return _attempt(buffer, deliver, on_start)
     except BaseException as error:
         logger.exception("Run %s: its message could not be delivered.", claim.run.run_id)
-        delivered = Delivered(claim, answers.failed(error))
-    delivered.claim = claim
-    return delivered
+        return Delivered(buffer.claim, answers.failed(error))
 
 
-def _attempt(claim: Claim, deliver: Deliver, on_start: OnStart | None, buffer: Buffer) -> Delivered:
+def _attempt(buffer: Buffer, deliver: Deliver, on_start: OnStart | None) -> Delivered:
+    claim = buffer.claim
     message, run = claim.message, claim.run
     # A timeout has nothing to deliver, and nor has a message that has outlived its run.
     if message.kind in Kind.INTERNAL or not message.is_wanted_by(run):
@@ -136,25 +181,38 @@ def _attempt(claim: Claim, deliver: Deliver, on_start: OnStart | None, buffer: B
     request = build_request(claim)
     if run.path and (message.kind != Kind.FAILURE_CALLBACK or run.failure_callback["url"] == run.url):
         report = deliver(run.path, request, buffer, on_start)
-        return Delivered(claim, report.answer, report, buffer.commands)
+        return Delivered(buffer.claim, report.answer, report, buffer.commands)
     answer = outbound.send("POST", request.url, wire.request_headers(request), _body(claim, request))
     if message.kind != Kind.FAILURE_CALLBACK:
         answer = _judge(answer, request.url)
     return Delivered.from_outside(claim, answer)
 
 
-def build_request(claim: Claim) -> Request:
+def is_member(claim: Claim, run: EngineRun, members: range) -> bool:
+    """Whether a call that stands at that run's group can take it. All else needs the checks of ``carry``."""
+    if claim.run.id != run.id or claim.message.kind != Kind.DELIVERY or claim.is_suspect:
+        return False
+    own = claim.history.own_step
+    if not (own and own.is_plan and own.number in members) or claim.history.is_repeat:
+        return False
+    run = claim.run
+    return run.is_live and run.care < Care.STOPPING and not deadlines.missed(run, claim.claimed_at)
+
+
+def build_request(claim: Claim, address: RunAddress | None = None) -> Request:
     message, run, history = claim.message, claim.run, claim.history
-    url = conf.base_url + run.path if run.path else run.url
-    if message.kind == Kind.PLAIN:
-        return wire.read_request(url, _plain_headers(claim), history.own.data)
-    if message.kind == Kind.FAILURE_CALLBACK and run.failure_callback["url"] != run.url:
-        url = run.failure_callback["url"]
+    if address is None:
+        url = conf.base_url + run.path if run.path else run.url
+        if message.kind == Kind.PLAIN:
+            return wire.read_request(url, _plain_headers(claim), history.own.data)
+        if message.kind == Kind.FAILURE_CALLBACK and run.failure_callback["url"] != run.url:
+            url = run.failure_callback["url"]
+        address = RunAddress(run.run_id, url, run.created_ms, wire.read_depth(run.headers))
     request = Request(
-        RequestKind(message.kind),
-        RunAddress(run.run_id, url, run.created_ms, wire.read_depth(run.headers)),
+        _REQUEST_KINDS[message.kind],
+        address,
         {**run.headers, h.CONTENT_TYPE: h.JSON},
-        h.read_list(run.labels),
+        h.read_list(run.labels) if run.labels else [],
         history.own.message_id,
         message.retried,
         message.settings.over(_DEFAULTS),
@@ -167,9 +225,15 @@ def build_request(claim: Claim) -> Request:
         request.headers.update(h.forwarded(run.failure_callback["headers"]))
         request.message_id, request.body = message.id, _failure_body(claim)
     else:
-        request.history, request.care, request.cut_off = history, run.care, cut_off(message)
+        request.history, request.care = history, run.care
         request.can_be_handed_back = claim.can_be_handed_back
-        request.retried -= bool(request.cut_off)  # it only concludes the last attempt
+        if message.retried and (error := cut_off(message)):
+            request.cut_off, request.retried = (
+                error,
+                message.retried - 1,
+            )  # it only concludes the last attempt
+        if not message.position and is_task(run.path):
+            request.attempts = [*(run.attempts or ()), message.attempt]
     return request
 
 

@@ -10,10 +10,10 @@ from django.db import OperationalError
 from ...conf import conf
 from ...host import clock
 from ...host.database import LOCK_TIMEOUT, sqlstate
+from ...host.sql import SQL
 from ...models import EngineMessage
-from ...models.sql import SQL
 from ...protocol.settings import DEFAULT_QUEUE
-from ...reporting.reports import Report
+from ...reporting.reports import SLOW_STEP, Report
 from ..queue import claims, search
 from ..queue.claims import Claim, Claimer
 from ..queue.leases import Leases, new_worker_id
@@ -23,9 +23,8 @@ from ..runs.attempts import LOST, can_be_handed_back, hand_back, settle
 from ..store.histories import HistoryCache
 from ..store.messages import Scope
 from ..store.transaction import Busy, Transaction, begin
-from .checkpoints import LONG_TURN, TURN, Checkpoint, Checkpoints
+from .advance import LONG_TURN, TURN, Advancer
 from .delivery import Delivered
-from .record_buffer import RecordBuffer
 
 logger = logging.getLogger("workflow_app")
 
@@ -64,15 +63,14 @@ class Dispatcher:
         self.claims: set[Claim] = set()
         self._hands_back = announces
         self._histories = HistoryCache()
-        self._checkpoints = Checkpoints(self.leases.worker_id, self._histories)
-        self._unrecorded = RecordBuffer()
+        self._advancer = Advancer(self.leases.worker_id)
+        # When the reports of the runs in flight are next recorded
+        self._next_record = -math.inf
 
-    def dispatch(
-        self, delivered: Sequence[Delivered], capacity: Capacity, news: Sequence[Report] = ()
-    ) -> Batch:
+    def dispatch(self, delivered: Sequence[Delivered], capacity: Capacity) -> Batch:
         """Nothing changes if it raises, so the same deliveries can be offered again."""
         try:
-            return self._dispatch(delivered, capacity, news)
+            return self._dispatch(delivered, capacity)
         except BaseException as error:
             self._histories.clear()
             # It starts a child whose id is that of a trigger that has not committed yet.
@@ -81,42 +79,53 @@ class Dispatcher:
                 and sqlstate(error) == LOCK_TIMEOUT
                 and len(delivered) == 1
             ):
-                return self.dispatch([], capacity, news)._replace(put_off=list(delivered))
+                return self.dispatch([], capacity)._replace(put_off=list(delivered))
             raise
 
-    def go_on(self, offers: Sequence[Checkpoint], capacity: Capacity) -> dict[Checkpoint, Claim]:
-        """Commit those that may go on, in a transaction of their own, and give their next claims."""
-        now = clock.now()
-        try:
-            following = self._checkpoints.commit(offers, now, LONG_TURN if capacity.get(Lane.STEPS) else TURN)
-        except BaseException:
-            self._histories.clear()
-            raise
-        self.claims = self.claims.difference(each.claim for each in following).union(following.values())
-        self._unrecorded = self._unrecorded.plus([each.report for each in following], now)
+    def go_on(self, delivered: Sequence[Delivered], capacity: Capacity) -> dict[Claim, Claim]:
+        """Commit the attempts whose thread may go on, and give their next claims. The rest stay in flight."""
+        turn = LONG_TURN if capacity.get(Lane.STEPS) else TURN
+        following = self._advancer.advance(delivered, clock.now(), turn)
+        for each in delivered:
+            if (claim := following.get(each.claim)) and (report := each.report):
+                claim.unrecorded, claim.run.care = (
+                    each.claim.unrecorded,
+                    report.request.care or claim.run.care,
+                )
+                claim.unrecorded.append(report)
+                self.claims.discard(each.claim)
+                self.claims.add(claim)
         return following
 
+    def has_reports_due(self, now: float) -> bool:
+        return now >= self._next_record and bool(_with_old_reports(self.claims, now))
+
     def next_due(self, capacity: Capacity) -> float | None:
-        """When there will be something to claim or to record, as far as is known now. It takes no lock."""
-        due = search.next_due(SQL(), self._room(capacity, self.claims))
-        due = min(math.inf if due is None else due, self._unrecorded.due)
-        return None if due == math.inf else due
+        """When there will be something to claim, as far as is known now. It takes no lock."""
+        return search.next_due(SQL(), self._room(capacity, self.claims))
 
     def has_work(self) -> bool:
         return search.has_work(self._room({}, ()), clock.now())
 
-    def _dispatch(self, delivered: Sequence[Delivered], capacity: Capacity, news: Sequence[Report]) -> Batch:
+    def _dispatch(self, delivered: Sequence[Delivered], capacity: Capacity) -> Batch:
         with begin(waits=False) as transaction:
             renews = transaction.now >= self.leases.next_renewal
             lost, freed = self._renew(transaction) if renews else ([], set())
             settled, put_off, slots = self._settle(transaction, [*delivered, *lost])
             _keep_taken(transaction, slots)
-            in_flight = self.claims - set(settled)
+            in_flight = self.claims.difference(settled)
+            if old := _with_old_reports(in_flight, transaction.now):
+                # Whoever holds a run may hold its record too, and must not hold up the worker.
+                transaction.lock({claim.run.id for claim in old})
+            recorded = [*settled, *(claim for claim in old if claim.run.id in transaction.runs)]
+            transaction.reports[:0] = [report for claim in recorded for report in claim.unrecorded]
             claimed = self._claim(transaction, self._room(capacity, in_flight), settled, freed)
-            unrecorded = self._unrecorded.pass_on(transaction, news, [*in_flight, *claimed])
         if renews:
             self.leases.renewed(transaction.now)
-        self.claims, self._unrecorded = in_flight.union(claimed, slots), unrecorded
+        for claim in recorded:
+            claim.unrecorded.clear()
+        self._next_record = transaction.now + SLOW_STEP / 2 if old else self._next_record
+        self.claims = in_flight.union(claimed, slots)
         return Batch(claimed, [each for each in put_off if each not in lost], transaction.reports)
 
     def _renew(self, transaction: Transaction) -> tuple[list[Delivered], set[str]]:
@@ -143,7 +152,7 @@ class Dispatcher:
                 logger.warning("Run %s: an outcome came after its lease was lost, and is dropped.", claim.run)
             elif run is None:
                 put_off.append(attempt)
-            elif not (self._hands_back and hand_back(transaction, run, message, attempt)):
+            elif not (self._hands_back and attempt.fault and hand_back(transaction, run, message, attempt)):
                 try:
                     settle(transaction, run, message, attempt)
                     slots += [attempt.slot] if attempt.slot else []
@@ -157,10 +166,14 @@ class Dispatcher:
     ) -> list[Claim]:
         """Lease what there is room for: the settled runs' next messages, their keys' backlogs, the queue."""
         new = transaction.take_due({claim.run.id for claim in settled}) if room.places else []
-        freed = freed.union(*(claim.message.settings.flow_keys for claim in settled))
+        freed = freed.union(
+            *[claim.message.settings.flow_keys for claim in settled if claim.message.flow_key]
+        )
         with transaction.sql.together():
             transaction.flush()
-            self._histories.follow(transaction.written_entries, transaction.runs.values())
+            for claim in settled:
+                if run := transaction.runs.get(claim.run.id):
+                    self._histories.follow(run, claim.history, transaction.added_entries.get(run.id, ()))
             leased = self.claimer.lease(transaction, room, new, freed)
             claimed = claims.to_claims(transaction, leased, self._histories)
         for claim in claimed:
@@ -169,9 +182,15 @@ class Dispatcher:
 
     def _room(self, capacity: Capacity, in_flight: Collection[Claim]) -> Room:
         # One suspect at a time, so that one that kills its worker takes no other with it.
-        if capacity.get(Lane.STEPS, 0) > 0 and not any(claim.is_suspect for claim in in_flight):
+        if capacity.get(Lane.STEPS, 0) > 0 and Lane.SUSPECTS not in [each.message.lane for each in in_flight]:
             capacity = {**capacity, Lane.SUSPECTS: 1}
         return Room(capacity, self._queues, self.scope)
+
+
+def _with_old_reports(in_flight: Collection[Claim], now: float) -> list[Claim]:
+    return [
+        each for each in in_flight if each.unrecorded and each.unrecorded[0].started_at <= now - SLOW_STEP
+    ]
 
 
 def _keep_taken(transaction: Transaction, slots: list[Claim]) -> None:

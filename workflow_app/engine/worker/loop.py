@@ -13,15 +13,15 @@ from ...brokers.features import Feature
 from ...conf import conf
 from ...host import clock
 from ...host.database import connection, writing
+from ...models import EngineMessage
 from ...protocol import answers
 from ...protocol.values import printable
-from ...reporting.reports import Report
 from ...scheduling.definitions import declared
 from ..queue import wakeups
 from ..queue.claims import Claim
 from ..queue.search import Capacity
 from ..store.messages import Scope
-from . import forks, sessions, silence, stops
+from . import forks, sessions, silence
 from .announcer import Announcer
 from .delivery import Deliver, Delivered
 from .dispatcher import Batch, Dispatcher
@@ -34,6 +34,8 @@ from .vitals import Counters, Vitals
 
 logger = logging.getLogger("workflow_app")
 
+Lane = EngineMessage.Lane
+
 DEFAULT_CONCURRENCY = 24
 # Seconds between attempts to reach a database that has failed
 MIN_BACKOFF, MAX_BACKOFF = 0.05, 5.0
@@ -41,6 +43,7 @@ MIN_BACKOFF, MAX_BACKOFF = 0.05, 5.0
 TRIES_ALONE = 3
 # Seconds between two offers of an attempt whose run another transaction holds
 MIN_PUT_OFF, MAX_PUT_OFF = 0.01, 1.0
+LOOK_INTERVAL = 0.05
 
 
 class Worker:
@@ -60,7 +63,7 @@ class Worker:
         self.dispatcher = Dispatcher(scope, queues=queues, announces=scope is None, worker_id=worker_id)
         self._spares = Spares()
         self.pool = Pool(deliver, concurrency, self._spares)
-        self._announcer = Announcer(self._spares)
+        self._announcer = Announcer(self._spares, self.pool.wake)
         self._upkeep = Upkeep(self.dispatcher.leases.worker_id, self.pool, lambda: self._draining)
         self._ticker: Ticker | None = None
         self._burst = False
@@ -115,14 +118,14 @@ class Worker:
         if wakeups.has_hints():
             threading.Thread(target=self._listen, args=(stopped,), daemon=True).start()
         try:
-            with own_connection():
+            with own_connection(prepares=True):
                 self._loop()
                 with suppress(Error), writing():
                     self.dispatcher.leases.retire()
         finally:
             stopped.set()
             self.pool.close()
-            self._announcer.close(timeout=conf.LEASE)
+            self._announcer.close()
             self._spares.close()
             connections.close_all()
 
@@ -132,21 +135,32 @@ class Worker:
 
     def _loop(self) -> None:
         poll, pause, backoff = wakeups.poll_interval(), 0.0, 0.0
-        while not (self._draining and self.pool.are_settled):
+        while not (self._draining and self._is_done):
             self._looped_at = time.monotonic()
             self.pool.collect(pause)
             try:
                 until_tick = self._tick()
                 pause, backoff = min(self._turn(), until_tick, poll), 0.0
-                self._upkeep.turn(burst=self._burst)
-                pause = min(pause, self._tell_stops())
                 self._worked_at = time.monotonic()
-                is_idle = self._burst and self.pool.are_settled and not self._upkeep.is_sending
+                if self._worked_at >= self._next_look:
+                    self._look_around()
+                is_idle = self._burst and self._is_done and not self._upkeep.is_sending
                 if is_idle and until_tick and not self.dispatcher.has_work():
                     return
             except Error as error:
                 backoff = self._back_off(backoff, error)
-            reset_queries()
+
+    @property
+    def _is_done(self) -> bool:
+        return self.pool.are_settled and self._announcer.is_idle
+
+    def _look_around(self) -> None:
+        """What need not be done for every batch."""
+        self._next_look = time.monotonic() + LOOK_INTERVAL
+        reset_queries()
+        self.pool.note_slow_steps()
+        self._upkeep.turn(burst=self._burst)
+        self.pool.tell_stops()
 
     def _back_off(self, last: float, error: Error) -> float:
         self._worked_at = -math.inf
@@ -159,13 +173,6 @@ class Worker:
         time.sleep(backoff)
         return backoff
 
-    def _tell_stops(self) -> float:
-        """Returns how soon it wants to be called again."""
-        if time.monotonic() >= self._next_look and (slow := self.pool.stops(stops.INTERVAL)):
-            self._next_look = time.monotonic() + stops.INTERVAL
-            stops.tell(slow)
-        return math.inf if self.pool.are_settled else stops.INTERVAL
-
     def _tick(self) -> float:
         """Start a batch of the schedules' runs, and return how long to wait before the next."""
         if self._draining or not self._ticker:
@@ -176,20 +183,22 @@ class Worker:
 
     def _turn(self) -> float:
         """Do what there is to do, and return how long to wait for an attempt to end before the next turn."""
-        went_on, now = self._go_on(), clock.now()
-        news = self.pool.take_news()
+        capacity = self._capacity()
+        went_on, now = self._go_on(capacity), clock.now()
         delivered = [each for each in self.pool.delivered if self._put_off.get(each.claim, (0, 0))[1] <= now]
-        capacity = {} if self._draining else self.pool.capacity()
-        if not (delivered or news or now >= self.dispatcher.leases.next_renewal):
-            # Checkpoints bring nothing new to the queue, so it is searched as seldom as by an idle worker.
-            if not went_on or self.pool.take_wake() or now >= self._next_search:
+        was_woken = self.pool.take_wake()
+        if not (
+            delivered or now >= self.dispatcher.leases.next_renewal or self.dispatcher.has_reports_due(now)
+        ):
+            # A run that goes on brings nothing new to the queue, so that is searched as seldom as when idle.
+            if not went_on or was_woken or now >= self._next_search:
                 due = self.dispatcher.next_due(capacity)
                 self._next_search = min(math.inf if due is None else due, now + wakeups.poll_interval())
             if self._next_search > now:
                 return min([self._next_search, *(at for _, at in self._put_off.values())]) - now
         self._next_search = 0.0
         try:
-            batch = self._dispatch(delivered, capacity, news)
+            batch = self._dispatch(delivered, capacity)
         except Exception:
             if not delivered:
                 raise
@@ -203,20 +212,29 @@ class Worker:
             return LINGER
         # What is due is locked by someone else, or was just held back: look again soon, but do not spin.
         # With every thread busy, the next to come free ends the wait.
-        return 5 * LINGER if all(capacity.values()) else math.inf
+        return 5 * LINGER if capacity and all(capacity.values()) else math.inf
 
-    def _go_on(self) -> bool:
-        """Answer the threads that wait at a checkpoint. Returns whether any goes on."""
+    def _capacity(self) -> Capacity:
+        """Signals go before new work, so those that wait stay few."""
+        capacity = self.pool.capacity()
+        self._announcer.keep_up(capacity[Lane.STEPS])
+        if self._draining or self._announcer.is_full:
+            return {}
+        return {**capacity, Lane.STEPS: max(capacity[Lane.STEPS] - max(self._announcer.senders - 1, 0), 0)}
+
+    def _go_on(self, capacity: Capacity) -> bool:
+        """Answer the threads that wait to go on. Returns whether any does."""
+        if not self.pool.waiting:
+            return False
         following = {}
         try:
-            if not self._draining and (offers := self.pool.open_offers()):
-                following = self.dispatcher.go_on(offers, self.pool.capacity())
+            following = self.dispatcher.go_on(self.pool.waiting, capacity) if capacity else {}
         except Error:
             raise
         except Exception:
-            logger.exception("A checkpoint failed. Its attempt is settled without it.")
+            logger.exception("Some runs could not go on in their threads, and go through the queue.")
         finally:
-            self.pool.answer_offers(following)
+            self.pool.go_on(following)
         return bool(following)
 
     def _settle_alone(self, delivered: Delivered) -> None:
@@ -236,16 +254,15 @@ class Worker:
         self._dispatch([failure], {})
         logger.error("Run %s: an outcome cannot be stored.", delivered.claim.run, exc_info=refusal)
 
-    def _dispatch(self, delivered: list[Delivered], capacity: Capacity, news: Sequence[Report] = ()) -> Batch:
-        batch = self.dispatcher.dispatch(delivered, capacity, news)
+    def _dispatch(self, delivered: list[Delivered], capacity: Capacity) -> Batch:
+        batch = self.dispatcher.dispatch(delivered, capacity)
         self.pool.delivered = [each for each in self.pool.delivered if each.claim in self.dispatcher.claims]
         self._put_off = {claim: at for claim, at in self._put_off.items() if claim in self.dispatcher.claims}
         now = clock.now()
         for each in batch.put_off:
             since, _ = self._put_off.get(each.claim, (now, now))
             self._put_off[each.claim] = (since, now + min(MIN_PUT_OFF + (now - since) / 4, MAX_PUT_OFF))
-        for claim in batch.claims:
-            self.pool.start(claim)
+        self.pool.start(batch.claims)
         if self.is_counting:
             self.counters.note(batch.reports)
         self._announcer.announce(batch.reports)

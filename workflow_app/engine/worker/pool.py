@@ -1,26 +1,28 @@
 """The attempts that a worker's threads are making, and those that they have made."""
 
 import math
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from django.db.models import OuterRef, Subquery
+
 from ...conf import conf
 from ...host import clock
-from ...host.stopping import Stop
-from ...models import EngineMessage
+from ...host.stopping import Stop, current_stop
+from ...models import EngineMessage, EngineRun
 from ...protocol import answers
-from ...reporting.reports import StepStarted
-from ...reporting.slow_steps import Watcher
+from ...protocol.commands import Care, SaveStep
+from ...protocol.durations import format_duration
+from ...reporting.reports import SLOW_STEP, StepStarted
 from ..queue.claims import Claim
 from ..queue.search import Capacity
-from .checkpoints import TURN, Checkpoint
-from .delivery import Deliver, Delivered, carry
-from .running import RunningAttempt
+from .delivery import Deliver, Delivered, carry, is_member
 from .sessions import Session, Spares
-from .standbys import Standby, Standbys
 from .threads import Threads
 
 Lane = EngineMessage.Lane
@@ -29,36 +31,107 @@ Lane = EngineMessage.Lane
 LINGER = 0.002
 # Seconds after which a delivery is no longer expected to end at any moment
 QUICK_STEP = 0.02
+# Seconds for which a thread stays at a large group without a member to execute
+GROUP_PATIENCE = 0.5
+# Seconds between two looks at whether slow steps should stop, and before the first
+STOP_INTERVAL = 0.5
 # No step starts while so many times as many threads hang as may be at work.
 MAX_HUNG = 4
 
 
+class Turn:
+    """A thread's time with one run: one call of the workflow, and the attempts that it makes in a row."""
+
+    def __init__(self, pool: "Pool", threads: Threads, session: Session) -> None:
+        self.session = session
+        # The claim with which it goes on, or None
+        self.answer: SimpleQueue[Claim | None] = SimpleQueue()
+        self._pool, self._threads = pool, threads
+        self._shares_connections = False
+
+    def begin(self, claim: Claim, patience: float) -> None:
+        # By time.monotonic(). While a step with a timeout of its own executes, that applies instead.
+        self.expires = time.monotonic() + patience
+        self.claim, self.stop, self._patience = claim, Stop(claim.message.lease), patience
+        self.started: StepStarted | None = None
+        self.is_reported = False
+        # Of a step that has succeeded, while the workflow goes on to its next
+        self.result: SaveStep | None = None
+
+    @property
+    def is_late(self) -> bool:
+        stop = self.stop
+        return (
+            stop.has_timed_out
+            if stop.timeout and not stop.was_interrupted
+            else time.monotonic() >= self.expires
+        )
+
+    def timed_out(self, timeout: float | None) -> Delivered:
+        if self.started and self.result:
+            return Delivered.of_result(self.claim, self.started, self.result)
+        step = self.started.step.name if self.started else None
+        if timeout:
+            return Delivered.timed_out(self.claim, timeout, step)
+        message = f"The attempt took longer than {format_duration(self._patience)} (DELIVERY_TIMEOUT)."
+        return Delivered.from_outside(self.claim, answers.refused(504, "DeliveryTimeout", message, step))
+
+    # Its thread calls the rest.
+
+    def take(self, deliver: Deliver) -> Delivered:
+        current_stop.set(self.stop)
+        return self.session.run(carry, self.claim, deliver, self._begin_step, self)
+
+    def _begin_step(self, started: StepStarted) -> None:
+        self.started, self._shares_connections = started, bool(self.session.databases)
+
+    def end_step(self, result: SaveStep | None) -> bool:
+        self.result, self.expires = result, time.monotonic() + self._patience
+        self.stop.finish()
+        # The workflow or middleware has set them up, and only a replay could do so again on new ones.
+        if self._shares_connections:
+            return False
+        self.session.release()
+        return not self._threads.has_used_locals()
+
+    def commit(self, delivered: Delivered) -> Claim | None:
+        # A thread that waits at a group is not counted, so it must not hold a connection.
+        if self.stop.is_set or (delivered.members and self.session.databases):
+            return None
+        self._pool.hand_in(delivered, self)
+        if claim := self.answer.get():
+            current_stop.set(self.stop)
+        return claim
+
+
 class Pool:
-    """Only ``wake`` may change it from another thread than the worker's loop."""
+    """Other threads than the worker's loop only leave things in its inbox."""
 
     def __init__(self, deliver: Deliver, concurrency: int, spares: Spares) -> None:
         # Ended, and not settled yet
         self.delivered: list[Delivered] = []
-        # Whose threads wait for an answer
-        self.offers: dict[Checkpoint, SimpleQueue[RunningAttempt | None]] = {}
+        # Those whose threads wait to go on
+        self.waiting: list[Delivered] = []
         self.concurrency = concurrency
         self.has_started = False
-        self._was_woken = False
-        self._deliver = deliver
-        self._spares = spares
-        self._running: dict[Claim, RunningAttempt] = {}
+        self._deliver, self._spares = deliver, spares
+        self._running: dict[Claim, Turn] = {}
+        self._calls: set[Claim] = set()
         # Timed out, but still occupying a thread
         self._abandoned: dict[Claim, Delivered] = {}
-        self._standbys = Standbys(concurrency)
-        self._slow: list[RunningAttempt] = []
-        # What the other threads leave for the loop to do
-        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        # The threads that stay at a large group, oldest first, with its members and when they leave
+        self._staying: dict[Turn, tuple[range, float]] = {}
+        self._inbox: deque[Callable[[], object]] = deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        # The loop is woken only by the last of these to end, which saves a switch of threads for each.
+        self._expected: set[Claim] = set()
+        self._was_woken = False
+        self._next_look = 0.0
         self._threads = Threads("workflow-delivery")
         self._outbound_threads = Threads("workflow-outbound", keeps_locals=True)
-        self._slow_steps = Watcher[RunningAttempt](
-            lambda slow: self._inbox.put(lambda: self._slow.extend(slow))
-        )
-        self._timeouts = Watcher(self._time_out)
+        # Every turn whose thread has not returned, for the watchdog
+        self._watched: set[Turn] = set()
+        self._closed = threading.Event()
 
     @property
     def are_settled(self) -> bool:
@@ -72,43 +145,52 @@ class Pool:
     @property
     def busy(self) -> int:
         """How many steps are executing. Any thread may ask."""
-        return sum(claim.message.lane != Lane.CALLS for claim in list(self._running))
+        return max(len(self._running) - len(self._calls), 0)
 
     def capacity(self) -> Capacity:
-        calls = sum(claim.message.lane == Lane.CALLS for claim in self._running)
-        steps = len(self._running) - calls
         room = self.concurrency if self.hung < MAX_HUNG * self.concurrency else 0
-        return {Lane.STEPS: max(room - steps, 0), Lane.CALLS: self.concurrency - calls}
+        return {Lane.STEPS: max(room - self.busy, 0), Lane.CALLS: self.concurrency - len(self._calls)}
 
-    def start(self, claim: Claim) -> None:
-        if standby := self._standbys.take(claim):
-            standby.answer.put(self._watch(claim, standby.last.session))
-            return
-        attempt = self._watch(claim, Session(self._spares))
-        self._standbys.limit_connections(self._running)
-        self.has_started = True
-        # A call runs no code of the user's, so its thread can keep its HTTP connections.
-        is_outbound = claim.message.kind == EngineMessage.Kind.CALL or not claim.run.path
-        threads = self._outbound_threads if is_outbound else self._threads
-        threads.submit(partial(self._make, attempt), self._hand_in)
+    def start(self, claims: list[Claim]) -> None:
+        if claims and not self.has_started:
+            self.has_started = True
+            threading.Thread(target=self._watch, name="workflow-watchdog", daemon=True).start()
+        patience = conf.DELIVERY_TIMEOUT
+        for claim in claims:
+            if claim.message.lane == Lane.CALLS:
+                self._calls.add(claim)
+            if turn := self._staying and self._take_staying(claim):
+                self._running[claim] = turn
+                turn.begin(claim, patience)
+                turn.answer.put(claim)
+                continue
+            # A call runs no code of the user's, so its thread can keep its HTTP connections.
+            is_outbound = claim.message.kind == EngineMessage.Kind.CALL or not claim.run.path
+            threads = self._outbound_threads if is_outbound else self._threads
+            self._running[claim] = turn = Turn(self, threads, Session(self._spares))
+            turn.begin(claim, patience)
+            self._watched.add(turn)
+            threads.submit(partial(turn.take, self._deliver), partial(self._end, turn))
 
-    def answer_offers(self, following: Mapping[Checkpoint, Claim]) -> None:
+    def go_on(self, following: Mapping[Claim, Claim]) -> None:
         """Let the waiting threads go on with these claims. The others unwind their workflows."""
-        offers, self.offers = self.offers, {}
-        for offer, answer in offers.items():
-            if claim := following.get(offer):
-                self._unwatch(offer.claim)
-                answer.put(self._watch(claim, self._running.pop(offer.claim).session))
-            else:
-                answer.put(None)
+        waiting, self.waiting, patience = self.waiting, [], conf.DELIVERY_TIMEOUT
+        for delivered in waiting:
+            turn, claim = self._running[delivered.claim], following.get(delivered.claim)
+            if claim:
+                self._running[claim] = self._running.pop(delivered.claim)
+                turn.begin(claim, patience)
+            turn.answer.put(claim)
 
-    def open_offers(self) -> list[Checkpoint]:
-        """Those that have not timed out or been told to stop."""
-        attempts = ((offer, self._running.get(offer.claim)) for offer in self.offers)
-        return [offer for offer, attempt in attempts if attempt and not attempt.stop.is_set]
+    def hand_in(self, delivered: Delivered, waiting: Turn | None = None) -> None:
+        self._inbox.append(partial(self._receive, delivered, waiting))
+        (expected := self._expected).discard(delivered.claim)
+        if not expected:
+            self._bell.put(None)
 
     def wake(self) -> None:
-        self._inbox.put(partial(setattr, self, "_was_woken", True))
+        self._was_woken = True
+        self._bell.put(None)
 
     def take_wake(self) -> bool:
         """Whether it was woken since this was last asked."""
@@ -117,123 +199,122 @@ class Pool:
 
     def collect(self, timeout: float) -> None:
         """Wait for an attempt to end, and then a moment for those that are about to follow it."""
-        timeout = min(timeout, self._standbys.dismiss_until(time.monotonic()))
-        with suppress(Empty):
-            self._inbox.get(timeout=timeout)()
-            deadline = time.monotonic() + QUICK_STEP
-            while (self.delivered or self.offers) and self._expects_more():
-                self._inbox.get(timeout=min(LINGER, max(deadline - time.monotonic(), 0)))()
-            while True:
-                self._inbox.get_nowait()()
+        if not (self._inbox or self._was_woken):
+            self._wait(min(timeout, self._dismiss(time.monotonic())))
+        self._read_inbox()
+        if ended := self.delivered or self.waiting:
+            young, together = clock.now() - QUICK_STEP, ended[-1].claim.claimed_at
+            alike = {each for each in self._running if each.claimed_at > young or each.claimed_at == together}
+            self._expected = expected = alike.difference([each.claim for each in self.waiting])
+            deadline, before = time.monotonic() + QUICK_STEP, math.inf
+            self._read_inbox()
+            while 0 < len(expected) < before and time.monotonic() < deadline:
+                before = len(expected)
+                self._wait(LINGER)
+            self._expected = set()
+            self._read_inbox()
 
-    def take_news(self) -> list[StepStarted]:
-        """The steps that have turned out to take a while."""
-        slow, self._slow = self._slow, []
-        return [each.started for each in slow if each.started and each.claim in self._running]
+    def note_slow_steps(self) -> None:
+        """Only a step that takes a while is recorded as running."""
+        since = clock.now() - SLOW_STEP
+        for claim, turn in self._running.items():
+            if claim.claimed_at <= since and turn.started and not turn.is_reported:
+                turn.is_reported = True
+                claim.unrecorded.append(turn.started)
 
-    def stops(self, age: float) -> dict[Claim, Stop]:
-        """Of the steps that have been running for that long."""
-        since = clock.now() - age
-        return {
-            claim: each.stop
-            for claim, each in self._running.items()
-            if each.started and claim.claimed_at <= since
+    def tell_stops(self) -> None:
+        """Tell slow steps that their lease is lost or their run is canceled. A quick one costs no query."""
+        if time.monotonic() < self._next_look:
+            return
+        since = clock.now() - STOP_INTERVAL
+        slow = {
+            each: turn for each, turn in self._running.items() if turn.started and each.claimed_at <= since
         }
+        if not slow:
+            return
+        self._next_look = time.monotonic() + STOP_INTERVAL
+        run = EngineRun.objects.filter(id=OuterRef("run"), ended_at__isnull=True)
+        messages = EngineMessage.objects.filter(id__in=[claim.message.id for claim in slow])
+        cares = dict(messages.values_list("lease", Subquery(run.values("care"))))
+        for claim, turn in slow.items():
+            care = cares.get(claim.message.lease)
+            turn.stop.is_dropped |= care is None
+            turn.stop.is_canceled |= care == Care.STOPPING
 
     def close(self) -> None:
-        self._standbys.dismiss_until(math.inf)
+        self._closed.set()
+        self._dismiss(math.inf)
         self._threads.close()
         self._outbound_threads.close()
 
-    def _expects_more(self) -> bool:
-        """Whether an attempt is young, or began together with the one that has just ended."""
-        last = self.delivered[-1] if self.delivered else next(reversed(self.offers))
-        young, together = clock.now() - QUICK_STEP, last.claim.claimed_at
-        return any(
-            not attempt.is_offered and (claim.claimed_at > young or claim.claimed_at == together)
-            for claim, attempt in self._running.items()
-        )
+    def _wait(self, timeout: float) -> None:
+        with suppress(Empty):
+            self._bell.get(timeout=timeout)
 
-    def _watch(self, claim: Claim, session: Session) -> RunningAttempt:
-        self._running[claim] = attempt = RunningAttempt(claim, session)
-        self._timeouts.add(claim, attempt, conf.DELIVERY_TIMEOUT)
-        return attempt
+    def _read_inbox(self) -> None:
+        while not self._bell.empty():
+            self._bell.get()
+        while self._inbox:
+            self._inbox.popleft()()
 
-    def _unwatch(self, claim: Claim) -> None:
-        self._slow_steps.remove(claim)
-        self._timeouts.remove(claim)
+    def _end(self, turn: Turn, delivered: Delivered) -> None:
+        self._watched.discard(turn)
+        self.hand_in(delivered)
 
-    def _make(self, attempt: RunningAttempt) -> Delivered:
-        def on_start(started: StepStarted) -> None:
-            attempt.started = started
-            self._slow_steps.add(attempt.claim, attempt)
-            if attempt.timeout:
-                self._timeouts.add(attempt.claim, attempt, attempt.timeout)
-
-        def offer(checkpoint: Checkpoint) -> Claim | None:
-            nonlocal attempt
-            # After a slow step a replay costs little, and the connections may have gone stale.
-            if checkpoint.report.ended_at - attempt.claim.claimed_at > TURN or not attempt.session.is_tidy:
-                return None
-            self._inbox.put(partial(self._receive_offer, attempt, checkpoint, answer))
-            if following := answer.get():
-                attempt = following.begin()
-            return following.claim if following else None
-
-        def stand_by(delivered: Delivered, members: range) -> Claim | None:
-            nonlocal attempt
-            if not (standby := Standby.after(attempt, delivered, members)):
-                return None
-            self._unwatch(attempt.claim)
-            self._inbox.put(partial(self._receive_standby, delivered, standby))
-            if following := standby.answer.get():
-                attempt = following.begin()
-            return following.claim if following else None
-
-        answer: SimpleQueue[RunningAttempt | None] = SimpleQueue()
-        return attempt.begin().session.run(
-            partial(carry, attempt.claim, self._deliver, on_start, offer, stand_by)
-        )
-
-    def _receive_offer(
-        self, attempt: RunningAttempt, offer: Checkpoint, answer: SimpleQueue[RunningAttempt | None]
-    ) -> None:
-        attempt.is_offered, self.offers[offer] = True, answer
-
-    def _receive_standby(self, delivered: Delivered, standby: Standby) -> None:
-        """If its thread gets no other member, it hands the attempt in again, to no effect."""
-        self._receive(delivered)
-        self._standbys.add(standby)
-
-    def _hand_in(self, delivered: Delivered) -> None:
-        self._unwatch(delivered.claim)
-        self._inbox.put(partial(self._receive, delivered))
-
-    def _receive(self, delivered: Delivered) -> None:
-        if timed_out := self._abandoned.pop(delivered.claim, None):
-            self._timeouts.remove(delivered.claim)
-            self._free_slot(timed_out)
-        if self._running.pop(delivered.claim, None):
+    def _receive(self, delivered: Delivered, waiting: Turn | None = None) -> None:
+        claim = delivered.claim
+        self._expected.discard(claim)
+        if claim not in self._running:  # it has timed out, or was handed in at its group already
+            if waiting:
+                waiting.answer.put(None)
+            elif timed_out := self._abandoned.pop(claim, None):
+                self._free_slot(timed_out)
+        elif waiting and not delivered.members:
+            self.waiting.append(delivered)
+        else:
+            del self._running[claim]
+            self._calls.discard(claim)
             self.delivered.append(delivered)
+            if waiting:
+                self._staying[waiting] = (delivered.members, time.monotonic() + GROUP_PATIENCE)
 
-    def _time_out(self, attempts: list[RunningAttempt]) -> None:
-        for attempt in attempts:
-            self._inbox.put(partial(self._abandon, attempt))
-            # A step may still tidy up after its own timeout, until DELIVERY_TIMEOUT has passed too.
-            spares_idle = bool(attempt.timeout) and not attempt.stop.was_interrupted
-            attempt.stop.was_interrupted = True
-            # Not in the loop, which on SQLite may be waiting for this very attempt's lock
-            attempt.session.abandon(spares_idle=spares_idle)
+    # Threads that stay at a group take no part in claiming, so limits, priorities and fairness are unchanged.
 
-    def _abandon(self, attempt: RunningAttempt) -> None:
-        claim = attempt.claim
-        if claim in self._running:
-            self._receive(timed_out := attempt.timed_out())
-            self._abandoned[claim] = timed_out
-            if attempt.timeout:
-                self._timeouts.add(claim, attempt, conf.DELIVERY_TIMEOUT)
-        elif claim in self._abandoned:
+    def _take_staying(self, claim: Claim) -> Turn | None:
+        for turn, (members, _) in reversed(self._staying.items()):
+            if is_member(claim, turn.claim.run, members) and not turn.stop.was_interrupted:
+                del self._staying[turn]
+                return turn
+        return None
+
+    def _dismiss(self, now: float) -> float:
+        """Returns the seconds until the next has stayed long enough."""
+        for turn, (_, until) in list(self._staying.items()):
+            if until > now and len(self._staying) <= self.concurrency:
+                return until - now
+            del self._staying[turn]
+            turn.answer.put(None)
+        return math.inf
+
+    def _watch(self) -> None:
+        """Not in the loop, which on SQLite may be waiting for the lock of the very attempt that is late."""
+        while not self._closed.wait(SLOW_STEP / 2):
+            for turn in [each for each in list(self._watched) if each.is_late]:
+                claim, stop = turn.claim, turn.stop
+                timeout = None if stop.was_interrupted else stop.timeout
+                # A step may still tidy up after its own timeout, until DELIVERY_TIMEOUT has passed too.
+                turn.expires = time.monotonic() + conf.DELIVERY_TIMEOUT if timeout else math.inf
+                stop.was_interrupted = True
+                self._inbox.append(partial(self._abandon, claim, turn.timed_out(timeout)))
+                self._bell.put(None)
+                turn.session.abandon(spares_idle=bool(timeout))
+
+    def _abandon(self, claim: Claim, timed_out: Delivered) -> None:
+        if claim in self._abandoned:
             self._free_slot(self._abandoned[claim])
+        elif claim in self._running and not any(each.claim is claim for each in self.waiting):
+            self._receive(timed_out)
+            self._abandoned[claim] = timed_out
 
     def _free_slot(self, timed_out: Delivered) -> None:
         slot, timed_out.slot = timed_out.slot, None

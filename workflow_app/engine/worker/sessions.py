@@ -1,6 +1,6 @@
-"""The database connections of users' code, on which nothing passes from one delivery to the next.
+"""The database connections of users' code, on which nothing passes from one step to the next.
 
-Each delivery gets new Django connection objects. Under ``CONN_MAX_AGE`` or a pool, PostgreSQL's connection
+Each step gets new Django connection objects. Under ``CONN_MAX_AGE`` or a pool, PostgreSQL's connection
 beneath them is reset and used again, and Django sets it up as if it were new. Behind a pooler, the server's
 session may be shared with other clients, and is left alone.
 """
@@ -77,39 +77,32 @@ class Session:
 
     def __init__(self, spares: Spares) -> None:
         self._spares = spares
-        self._databases: list[Any] = []
+        self.databases: list[Any] = []
         # Held while a connection is taken from the session's thread, or passes to another session
         self._lock = threading.Lock()
         self._driver_options: dict[str, dict[str, Any]] = {}
 
-    def run(self, function: Callable[[], T]) -> T:
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call it in a context of its own."""
         # A thread or process that the function starts may inherit the context.
         self.owner = (os.getpid(), threading.get_ident())
         _current.set(self)
         try:
-            return function()
+            return function(*arguments)
         finally:
-            for database in connections.all(initialized_only=True):
+            self.release()
+
+    def release(self) -> None:
+        """Whatever uses a database next gets a new connection object, on a session that has been reset."""
+        for database in self.databases:
+            with suppress(AttributeError):  # the code has put another in its place, or deleted it
                 del connections[database.alias]
-                with suppress(Error):
-                    self._release(database)
-
-    @property
-    def is_tidy(self) -> bool:
-        """Whether another step could use its connections as they are."""
-        return all(
-            each.autocommit and not each.errors_occurred and _is_idle(each, each.connection)
-            for each in self._databases
-            if each.connection
-        )
-
-    @property
-    def is_connected(self) -> bool:
-        return any(each.connection for each in self._databases)
+            with suppress(Error):
+                self._release(database)
+        self.databases = []
 
     def adopt(self, database: Any) -> None:
-        self._databases.append(database)
+        self.databases.append(database)
         if database.vendor == "postgresql":
             database.get_new_connection = partial(self._connect, database, database.get_new_connection)
             if database.pool:
@@ -118,7 +111,7 @@ class Session:
     def abandon(self, *, spares_idle: bool = False) -> None:
         """From another thread: end the transactions and locks of a function that has timed out."""
         with self._lock:
-            for database in list(self._databases):
+            for database in list(self.databases):
                 if (raw := database.connection) and spares_idle and _is_idle(database, raw):
                     continue
                 if raw and database.vendor == "postgresql":

@@ -38,7 +38,7 @@ def connect_timeout() -> int:
 
 
 @contextmanager
-def own_connection() -> Iterator[None]:
+def own_connection(*, prepares: bool = False) -> Iterator[None]:
     """This thread's connection has deadlines, and is outside the pool, where steps could keep it waiting."""
     database: Any = connection()
     if database.vendor != "postgresql":
@@ -54,6 +54,7 @@ def own_connection() -> Iterator[None]:
     database.close()
     given = database.settings_dict
     options = {"connect_timeout": connect_timeout(), **given["OPTIONS"], "pool": False}
+    database.prepares_statements = prepares
     database.settings_dict = {**given, "OPTIONS": options}
     try:
         with untraced(), database.execute_wrapper(with_deadline):
@@ -61,7 +62,7 @@ def own_connection() -> Iterator[None]:
     finally:
         _deadlines.remove(database)
         database.close()
-        database.settings_dict = given
+        database.settings_dict, database.prepares_statements = given, False
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...host import clock
+from ...host.sql import SQL
 from ...models import WorkflowSchedule
-from ...models.sql import SQL
 from ...reporting.reports import Report
 from ...scheduling import rows
 from ...scheduling.definitions import Definition
@@ -77,9 +77,9 @@ class Ticker:
                 found = queries.lock_due(sql, now) + queries.lock_unblocked(sql, self._queueing)
                 locked = {row.name: row for row in found + (queries.lock_named(sql, own) if own else [])}
                 started = tick(transaction, list(locked.values()), self.declared, self._awake_since)
-                if started:
-                    wakeups.send_hint()
             done = set(locked)
+            if started:
+                wakeups.send_hint()
         finally:
             # Whoever holds the lock of one that is not done may yet die.
             for name in own:

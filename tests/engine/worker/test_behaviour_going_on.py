@@ -6,7 +6,7 @@ import pytest
 
 from tests import behaviour
 from tests.behaviour.conftest import *  # noqa: F403
-from tests.support.checkpoints import SiteWithCheckpoints
+from tests.support.going_on import SiteThatGoesOn
 from workflow_app.host import clock
 
 BORROWED_MODULES = sorted(Path(behaviour.__file__).parent.glob("test_*.py"))
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def site(request, db, settings):
     if request.node.get_closest_marker("replays"):
         pytest.skip("true only where each delivery replays")
-    site = SiteWithCheckpoints(settings)
+    site = SiteThatGoesOn(settings)
     with clock.replaced(lambda: site.now):
         yield site
 
