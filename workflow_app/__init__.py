@@ -53,25 +53,25 @@ if TYPE_CHECKING:
         WorkflowError,
     )
     from .execution.context import WorkflowContext
+    from .execution.listings import RunStatus
     from .execution.saga import Saga
     from .execution.steps.race import RaceResult
     from .middleware import Middleware
-    from .protocol.callbacks import Failure
     from .protocol.names import RunId
     from .protocol.options import Debounce
     from .protocol.schedules import Schedule, ScheduleStatus
     from .protocol.settings import FlowControl, StepSettings
-    from .status.value import RunStatus
+    from .protocol.wire import Failure
     from .views import WorkflowView
 else:
     _HOMES = {
         "Client": ".client",
         "Debounce": ".protocol.options",
-        "Failure": ".protocol.callbacks",
+        "Failure": ".protocol.wire",
         "FlowControl": ".protocol.settings",
         "RunId": ".protocol.names",
         "Middleware": ".middleware",
-        "RunStatus": ".status.value",
+        "RunStatus": ".execution.listings",
         "RaceResult": ".execution.steps.race",
         "Saga": ".execution.saga",
         "Schedule": ".protocol.schedules",

@@ -10,8 +10,8 @@ class WorkflowAppConfig(AppConfig):
 
     def ready(self) -> None:
         from .checks import check_app, check_deployment
+        from .execution import listeners
         from .records.writer import write, write_queued
-        from .reporting import listeners
 
         listeners.reported.connect(write)
         listeners.queued.connect(write_queued)

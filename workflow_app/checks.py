@@ -5,6 +5,7 @@ import ipaddress
 from collections.abc import Iterator
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,18 +13,18 @@ from django.apps import apps
 from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
+from django.core.files.storage import InvalidStorageError
 from django.db import DatabaseError, connections, router, transaction
 
-from .brokers.features import Feature
-from .brokers.qstash.checks import check_regions
-from .codecs.checks import check_values
-from .conf import KEYS, Conf, conf, given_settings
+from .client.definitions import declarations
+from .codecs import files, types
+from .conf import KEYS, REGIONS, Conf, conf, given_settings, has_token
 from .engine.worker.loop import DEFAULT_CONCURRENCY
-from .exceptions import UnsupportedFeature
+from .exceptions import UnsupportedFeature, UsageError
+from .execution.broker import Feature
 from .host import targets
 from .host.database import connection
 from .middleware import key_of, load
-from .scheduling.definitions import declarations
 from .views import WorkflowView
 
 MIN_TOKEN_LENGTH = 32
@@ -253,3 +254,65 @@ def _is_private(url: str) -> bool:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
         return "." not in host or host.endswith((".localhost", ".local", ".internal"))
+
+
+def check_values() -> Iterator[CheckMessage]:
+    if conf.ENCRYPTION_KEYS and not find_spec("cryptography"):
+        hint = 'pip install "django-workflow-app[encryption]"'
+        yield Error(
+            "WORKFLOW['ENCRYPTION_KEYS'] needs the library cryptography.", hint, id="workflow_app.E040"
+        )
+    for endpoint in targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []:
+        for name in ("payload_type", "result_type"):
+            yield from _check_type(name, endpoint)
+    try:
+        if conf.LARGE_VALUE_STORAGE:
+            files.storage()
+    except InvalidStorageError as error:
+        hint = "Name an entry of STORAGES, and install the library of its backend."
+        yield Error(f"WORKFLOW['LARGE_VALUE_STORAGE']: {error}", hint, id="workflow_app.E043")
+    if conf.LARGE_VALUE_STORAGE and conf.LARGE_VALUE_SIZE > conf.MAX_MESSAGE_SIZE // 2:
+        hint = "Keep it at or below half of MAX_MESSAGE_SIZE."
+        message = "WORKFLOW['LARGE_VALUE_SIZE'] is so high that a value below it may not fit in a message."
+        yield Error(message, hint, id="workflow_app.E044")
+
+
+def _check_type(name: str, endpoint: targets.Endpoint) -> Iterator[CheckMessage]:
+    if (declared := endpoint.attribute(name)) is None:
+        return
+    if not find_spec("pydantic"):
+        yield Error(
+            f"Its {name} needs the library pydantic.",
+            types.INSTALL,
+            endpoint.dotted_path,
+            "workflow_app.E041",
+        )
+        return
+    try:
+        types.of(declared)
+    except UsageError as error:
+        yield Error(f"Its {name} is not valid: {error}", None, endpoint.dotted_path, "workflow_app.E042")
+
+
+def check_regions(**_: Any) -> list[CheckMessage]:
+    try:
+        if conf.BROKER and Feature.LOCAL_RUNS.is_configured:
+            return []
+        home, token = conf.QSTASH_REGION, conf.QSTASH_TOKEN
+    except ImproperlyConfigured:  # the check of the settings reports it
+        return []
+    if not token and (home or any(map(has_token, REGIONS))):
+        hint = f"Set {home}_QSTASH_TOKEN." if home else f"Set QSTASH_REGION to {' or '.join(REGIONS)}."
+        return [Warning("QStash's regional variables are incomplete.", hint, id="workflow_app.W020")]
+    try:
+        keyless = [region for region, account in conf.other_accounts.items() if not account.signing_keys]
+    except ImproperlyConfigured as error:
+        return [Error(str(error), id="workflow_app.E003")]
+    return [
+        Warning(
+            f"Deliveries from {region} are refused, since it has a token but no signing key.",
+            f"Set {region}_QSTASH_CURRENT_SIGNING_KEY and {region}_QSTASH_NEXT_SIGNING_KEY.",
+            id="workflow_app.W021",
+        )
+        for region in keyless
+    ]

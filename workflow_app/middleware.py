@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.module_loading import import_string
 
-from .codecs.texts import seal, unseal
+from .codecs.encryption import seal, unseal
 from .conf import conf
 from .exceptions import InvalidValue
 from .protocol import headers as h
@@ -20,7 +20,7 @@ from .protocol.options import RunOptions
 
 if TYPE_CHECKING:
     from .execution.context import WorkflowContext
-    from .reporting.reports import DeliveryReport
+    from .protocol.reports import DeliveryReport
 
 T = TypeVar("T")
 

@@ -2,12 +2,20 @@
 
 from .execution.steps.base import Step
 from .execution.steps.call import Call, CallResult
-from .execution.steps.events import EventResult, Notify, WaitForEvent
-from .execution.steps.invoke import Invoke, InvokeResult
+from .execution.steps.children import Invoke, InvokeResult
+from .execution.steps.events import (
+    CreateWebhook,
+    EventResult,
+    Notify,
+    WaitForEvent,
+    WaitForWebhook,
+    Webhook,
+    WebhookRequest,
+    WebhookResult,
+)
 from .execution.steps.race import RaceResult
 from .execution.steps.run import Run
 from .execution.steps.sleep import Sleep, SleepUntil
-from .execution.steps.webhooks import CreateWebhook, WaitForWebhook, Webhook, WebhookRequest, WebhookResult
 
 __all__ = [
     "Call",

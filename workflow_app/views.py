@@ -13,34 +13,31 @@ from django.utils.encoding import escape_uri_path, iri_to_uri
 from django.utils.functional import SimpleLazyObject
 from django.views import View
 
-from .brokers import get_broker
-from .brokers.base import Publisher
-from .brokers.features import usable
 from .client import Client
-from .codecs import texts
+from .codecs import encryption
 from .conf import conf
 from .exceptions import InvalidValue, SignatureError, UnknownWorkflow
+from .execution import listeners
+from .execution.broker import Publisher, get_broker, usable
 from .execution.context import WorkflowContext
-from .execution.environment import Environment, Substitute
+from .execution.executor import Environment, Substitute
 from .execution.handlers import handle
+from .execution.listeners import log_and_release
+from .execution.progress import Progressed, slow_steps
 from .host import clock, targets
 from .host.machine_views import machine_view, read_body
 from .protocol import answers, signatures, values, wire
 from .protocol import headers as h
 from .protocol.answers import Answer
-from .protocol.callbacks import Failure
 from .protocol.durations import Duration
 from .protocol.generics import Payload, Result
 from .protocol.names import RunId
 from .protocol.options import RunOptions, TriggerOptions, ViewOptions
+from .protocol.reports import DeliveryReport, Report, StepStarted
 from .protocol.requests import Kind, Request
 from .protocol.schedules import SCHEDULE_NAME, Schedule
 from .protocol.settings import Limits
-from .reporting import listeners
-from .reporting.log import log_and_release
-from .reporting.progress import Progressed
-from .reporting.reports import DeliveryReport, Report, StepStarted
-from .reporting.slow_steps import slow_steps
+from .protocol.wire import Failure
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -136,9 +133,9 @@ class WorkflowView(View, Generic[Payload, Result]):
     def _answer(self, request: Request) -> Answer:
         broker = get_broker(request.headers.get(_REGION, ""))
         if request.kind is Kind.PLAIN_START and SCHEDULE_NAME in request.headers:
-            from .scheduling import hosted_ticks  # here, so that a models module can import a workflow
+            from .client import schedules  # here, so that a models module can import a workflow
 
-            return hosted_ticks.answer(request, broker)
+            return schedules.answer_tick(request, broker)
         request.reports_limit = broker.reports_endings  # the engine does both
         request.view_retries = self.retries
         with slow_steps.watching() as on_start:
@@ -188,8 +185,8 @@ def _verified(request: HttpRequest) -> Request:
         raise values.history_too_large(limit)
     signatures.verify_body(digest, body)
     # The workflow may look at self.request.
-    sealed = {name: value for name, value in headers.items() if texts.MARK in value}
-    request.META.update(HttpHeaders.to_wsgi_names(texts.show_headers(sealed)))
+    sealed = {name: value for name, value in headers.items() if encryption.MARK in value}
+    request.META.update(HttpHeaders.to_wsgi_names(encryption.show_headers(sealed)))
     del request.headers
     return wire.read_request(url, headers, body)
 
@@ -229,7 +226,7 @@ def _as_http_request(path: str, request: Request) -> HttpRequest:
     http.method, http.path, http.path_info = "POST", path, path
     http.META = {
         "QUERY_STRING": query,
-        **HttpHeaders.to_wsgi_names(texts.show_headers(wire.request_headers(request))),
+        **HttpHeaders.to_wsgi_names(encryption.show_headers(wire.request_headers(request))),
     }
     http.GET = QueryDict(query)
     return http

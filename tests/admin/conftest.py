@@ -7,7 +7,7 @@ from django.test import Client
 from django.urls import reverse
 
 from tests.records.scenes import record
-from workflow_app.brokers import canceling
+from workflow_app.client import steering
 from workflow_app.exceptions import BrokerError
 
 _VOID = {"input", "br", "link", "meta", "img"}
@@ -106,5 +106,5 @@ def outage_at_the_children(monkeypatch):
         raise BrokerError("The broker is down.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(canceling, "cancel_families", fail)
+        patch.setattr(steering, "cancel_families", fail)
         yield

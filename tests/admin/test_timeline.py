@@ -4,8 +4,8 @@ from itertools import pairwise
 import pytest
 
 from workflow_app.admin.timeline import Scale, Stretch, stretches
+from workflow_app.client.reasons import length
 from workflow_app.models import Delivery, RunStep
-from workflow_app.status.wording import length
 
 START = datetime(2030, 1, 1)
 

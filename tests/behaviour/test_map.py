@@ -1,8 +1,8 @@
 import pytest
 
 from workflow_app import steps
-from workflow_app.engine.runs import maps, withdrawing
-from workflow_app.execution.steps import map as map_step
+from workflow_app.engine.runs import chores, maps
+from workflow_app.execution.steps import children as map_step
 from workflow_app.models import EngineMap, EngineMapItem, EngineMessage, EngineRun, RunStep
 
 from .helpers import Work, configuration
@@ -34,7 +34,7 @@ def states(run_id):
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(maps, "BATCH_LENGTH", 2)
-    monkeypatch.setattr(withdrawing, "MAX_LOCKED", 3)
+    monkeypatch.setattr(chores, "MAX_LOCKED", 3)
 
 
 @pytest.mark.parametrize("payloads", [[], [None], ["123", {"name": "Zoë 🎉\x00"}, False]])

@@ -17,7 +17,7 @@ from django.test import Client as Browser
 from django.urls import path
 
 from workflow_app import Client, FlowControl, NonRetryableError, Schedule, WorkflowView, models
-from workflow_app.engine.worker.inline import InlineWorker
+from workflow_app.engine.worker.dispatcher import InlineWorker
 from workflow_app.views import deliver
 
 RUNS = "/admin/workflow_app/workflowrun/"

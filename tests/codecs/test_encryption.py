@@ -21,7 +21,7 @@ from workflow_app import (
     UnreadableValue,
     steps,
 )
-from workflow_app.codecs.checks import check_values
+from workflow_app.checks import check_values
 from workflow_app.engine.broker import Engine
 from workflow_app.models import WorkflowRun, WorkflowSchedule
 from workflow_app.protocol.commands import Wait

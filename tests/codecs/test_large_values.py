@@ -10,8 +10,8 @@ from django.db import transaction
 from tests.behaviour.helpers import Work, one_step, send_to
 from tests.support.third_party import Reply
 from workflow_app import NonRetryableError, StepFailed, UnreadableValue
-from workflow_app.codecs import chain, files, texts
-from workflow_app.codecs.checks import check_values
+from workflow_app.checks import check_values
+from workflow_app.codecs import chain, encryption, files
 from workflow_app.models import WorkflowRun
 
 from .helpers import LARGE, NEW, command
@@ -87,7 +87,7 @@ def test_a_storage_that_is_down_costs_only_an_attempt(site, folder, monkeypatch)
 def test_a_value_that_looks_like_an_envelope_comes_back_as_itself(either_site, folder, keys):
     site, seen = either_site, []
     site.configure(ENCRYPTION_KEYS=[NEW])
-    text = texts.seal("other")
+    text = encryption.seal("other")
     values = [json.loads(chain.write("other", "It", None))]
     values += [json.loads(chain.write(LARGE, "It", origin)) for origin in ("payload", "event", "result")]
     site.configure(ENCRYPTION_KEYS=keys)

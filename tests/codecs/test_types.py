@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 from tests.behaviour.helpers import Work, one_step
 from tests.manual.test_pages import examples
 from workflow_app import Schedule, UnreadableValue, WorkflowView, steps
-from workflow_app.codecs.checks import check_values
+from workflow_app.checks import check_values
 from workflow_app.testing import WorkflowTester
 
 T = TypeVar("T")

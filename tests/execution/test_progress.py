@@ -10,9 +10,9 @@ from tests.management.commandline import manage
 from tests.records.scenes import record
 from tests.support.processes import eventually
 from workflow_app import Client, steps
+from workflow_app.execution import progress
 from workflow_app.models import RunProgress
 from workflow_app.records.pruning import prune
-from workflow_app.reporting import progress
 
 
 def importing(context):

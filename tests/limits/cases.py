@@ -16,11 +16,11 @@ from workflow_app.protocol import headers as h
 from workflow_app.protocol import values
 from workflow_app.protocol.commands import Notify, SaveStep
 from workflow_app.protocol.durations import to_seconds
-from workflow_app.protocol.expressions import evaluate
 from workflow_app.protocol.history import STEP, Entry, History, to_base64
 from workflow_app.protocol.messages import RunAddress, step_fields
 from workflow_app.protocol.names import check_event_id, check_labels, check_step_name, check_url, full_run_id
 from workflow_app.protocol.requests import Kind, Request
+from workflow_app.protocol.retries import evaluate
 from workflow_app.protocol.settings import parse_flow_control
 from workflow_app.protocol.signatures import sign
 from workflow_app.views import deliver

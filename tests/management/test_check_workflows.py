@@ -1,7 +1,7 @@
 import responses
 
 from tests.support.replaying import manage, steps_named
-from workflow_app.brokers import get_broker
+from workflow_app.execution.broker import get_broker
 from workflow_app.models import WorkflowRun
 from workflow_app.protocol.history import write_entries
 

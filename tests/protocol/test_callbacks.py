@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from workflow_app.exceptions import ProtocolError
 from workflow_app.protocol import answers
-from workflow_app.protocol.callbacks import Callback, answer_fields
 from workflow_app.protocol.history import to_base64
+from workflow_app.protocol.wire import Callback, answer_fields
 
 from .strategies import damaged, json_values, text, to_json
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workflow_app.protocol.expressions import MAX_LENGTH, evaluate, parse
+from workflow_app.protocol.retries import MAX_LENGTH, evaluate, parse_expression
 
 from .strategies import text, unless_refused, words
 
@@ -67,12 +67,12 @@ def test_an_expression_may_have_no_value(expression):
 )
 def test_what_qstash_lacks_is_refused_although_python_has_it(expression):
     with pytest.raises(ValueError, match=r"is not a valid retry delay.*pow\(2, retried\)"):
-        parse(expression)
+        parse_expression(expression)
 
 
 @given(expressions, st.integers(0, 2**31))
 def test_every_expression_of_the_grammar_gives_a_number_or_nothing(expression, retried):
-    parse(expression)
+    parse_expression(expression)
     value = evaluate(expression, retried)
     assert value is None or not math.isnan(value)
 
@@ -82,5 +82,5 @@ def test_every_expression_of_the_grammar_gives_a_number_or_nothing(expression, r
 )
 def test_any_text_gives_an_expression_or_our_error(expression):
     with unless_refused("is not a valid retry delay"):
-        parse(expression)
+        parse_expression(expression)
     assert isinstance(evaluate(expression, 1), float | None)

@@ -11,9 +11,9 @@ from tests.support.processes import eventually
 from tests.support.qstash import RUN_ID, plan, result
 from workflow_app import steps
 from workflow_app.conf import conf
+from workflow_app.execution import listeners
 from workflow_app.models import RunStep, WorkflowRun
 from workflow_app.records.writer import write
-from workflow_app.reporting import listeners
 
 from .scenes import quick, record, serve_checkout, serve_fragile, steps_of
 

@@ -4,7 +4,7 @@ import pytest
 
 from workflow_app import steps
 from workflow_app.models import WorkflowRun
-from workflow_app.records import open_steps
+from workflow_app.records import writer
 from workflow_app.records.writer import write
 
 from .scenes import failing, quick
@@ -44,7 +44,7 @@ def test_the_records_are_the_same_after_every_batch(site, monkeypatch, batch, fa
 
     reports = reports_of(site, flow)
     expected = snapshots(reports, batch)
-    monkeypatch.setattr(open_steps, "FEW", 1)
+    monkeypatch.setattr(writer, "FEW", 1)
 
     assert snapshots(reports, batch) == expected
     assert max(summary[3] for summary, _ in expected) == (8 if batch == 1 else 7)

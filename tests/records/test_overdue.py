@@ -4,7 +4,7 @@ import requests
 from tests.support import qstash as mock_qstash
 from workflow_app.host import clock
 from workflow_app.models import EngineMessage, WorkflowRun
-from workflow_app.records.overdue import GRACE, Watchdog
+from workflow_app.records.listing import GRACE, Watchdog
 
 from .scenes import PAYMENTS, approval, nap, quick, rationed, with_a_worker
 

@@ -7,10 +7,10 @@ from django.db import connection, connections, transaction
 from tests.support.over_http import SiteOverHttp
 from tests.support.replaying import DAY, all_rows, fail, steps_named
 from workflow_app import Client, FlowControl, steps
-from workflow_app.brokers import get_broker
 from workflow_app.engine import pruning as engine
 from workflow_app.engine.broker import Engine
 from workflow_app.engine.worker.loop import Worker
+from workflow_app.execution.broker import get_broker
 from workflow_app.models import EngineEvent, EngineKey, EngineRun, Receipt, WorkflowRun
 from workflow_app.protocol.commands import HttpRequest, SendMessage
 from workflow_app.records.pruning import prune

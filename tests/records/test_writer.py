@@ -6,7 +6,7 @@ from django.db import connection
 from workflow_app import FlowControl, StepFailed, steps
 from workflow_app.conf import conf
 from workflow_app.models import Delivery, RecordedEntry, RunStep, StepConfigDecision, WorkflowRun
-from workflow_app.replay.recordings import load_run
+from workflow_app.records.recordings import load_run
 
 from .scenes import (
     PAYMENTS,

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from workflow_app import StepSettings
-from workflow_app.engine.queue import admission, limits, lines
+from workflow_app.engine.queue import claims, limits, lines
 from workflow_app.engine.queue.search import Room
-from workflow_app.engine.runs import attempts, generations, undoing, winners
+from workflow_app.engine.runs import attempts, generations, races, undoing
 from workflow_app.engine.store import messages
 from workflow_app.engine.worker import dispatcher
 from workflow_app.execution.saga import Saga
@@ -76,7 +76,7 @@ BUGS = [
     Bug("A worker takes from any queue", Room.serves, "or queue in self.queues", "or True"),
     Bug(
         "The lowest priority goes first",
-        admission.Admission._rank,
+        claims.Admission._rank,
         "-row.priority",
         "row.priority",
         s.crowds(),
@@ -84,11 +84,11 @@ BUGS = [
     Bug("A line that was served keeps its turn", lines.save, "line.served or not", "not", s.crowds()),
     Bug(
         "Only a step's first limit is taken",
-        admission.Admission._admit,
+        claims.Admission._admit,
         "_gates_of(line):",
         "_gates_of(line)[:1]:",
     ),
-    Bug("A child that loses its race goes on", winners.decide, 'if "child" in plan', "if False"),
+    Bug("A child that loses its race goes on", races.decide, 'if "child" in plan', "if False"),
     Bug("A map ignores its parallelism", EngineMap.room.fget, "self.parallelism", "self.total"),
     Bug(
         "A generation drops the kept events",

@@ -16,7 +16,7 @@ from django.urls import include, path
 from workflow_app.engine.runs import maps
 from workflow_app.host import clock
 from workflow_app.protocol import history
-from workflow_app.records import open_steps
+from workflow_app.records import writer
 
 from .faults import Crash
 from .workers import LEASE
@@ -56,7 +56,7 @@ def stage(journal, now, *, groups_are_large):
         mock.patch.object(Actor, "journal", journal),
         mock.patch.object(maps, "BATCH_LENGTH", 2),
         mock.patch.object(history, "LARGE_GROUP", 2 if groups_are_large else history.LARGE_GROUP),
-        mock.patch.object(open_steps, "FEW", 1 if groups_are_large else open_steps.FEW),
+        mock.patch.object(writer, "FEW", 1 if groups_are_large else writer.FEW),
         mock.patch.multiple(logging.getLogger("workflow_app"), handlers=[Listener(journal)], propagate=False),
         mock.patch.object(logging.getLogger("django.request"), "disabled", True),
         responses.RequestsMock(assert_all_requests_are_fired=False) as network,

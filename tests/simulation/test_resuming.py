@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from workflow_app import FlowControl, steps, views
-from workflow_app.engine.worker.inline import InlineWorker
+from workflow_app.engine.worker.dispatcher import InlineWorker
 
 from .faults import DistantEngine, Faults
 from .scenarios import Fault

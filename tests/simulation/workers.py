@@ -7,11 +7,11 @@ from django.db import OperationalError
 from workflow_app import views
 from workflow_app.engine.worker.delivery import Delivered, carry, is_member
 from workflow_app.engine.worker.dispatcher import Dispatcher
+from workflow_app.execution import listeners
 from workflow_app.host import clock
 from workflow_app.host.stopping import Stop, current_stop
 from workflow_app.models import EngineMessage
 from workflow_app.protocol import answers
-from workflow_app.reporting import listeners
 
 from .faults import INJECTED, DistantEngine
 from .scenarios import Fault, Mode

@@ -2,7 +2,7 @@
 
 from django.db import connection, transaction
 
-from workflow_app.engine.store.ids import new_id
+from workflow_app.engine.store.formats import new_id
 from workflow_app.host.sql import SQL
 from workflow_app.models import Delivery, EngineEntry, EngineRun, RecordedEntry, RunStep, WorkflowRun
 from workflow_app.models.records import to_datetime

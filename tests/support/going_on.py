@@ -1,7 +1,7 @@
 """A site whose worker lets a run go on in one call, as a real one does, but in the test's thread."""
 
 from workflow_app.engine.worker.delivery import carry
-from workflow_app.engine.worker.inline import InlineWorker
+from workflow_app.engine.worker.dispatcher import InlineWorker
 from workflow_app.host.stopping import Stop, current_stop
 from workflow_app.views import deliver
 

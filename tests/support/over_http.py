@@ -16,9 +16,9 @@ from django.core.servers.basehttp import ThreadedWSGIServer, WSGIRequestHandler
 
 from workflow_app.engine import broker  # noqa: F401  (loaded, so that it can be silenced)
 from workflow_app.engine.worker import delivery
+from workflow_app.execution import listeners
 from workflow_app.host import clock
-from workflow_app.reporting import listeners
-from workflow_app.reporting.reports import DeliveryReport
+from workflow_app.protocol.reports import DeliveryReport
 
 from .site import MAX_DELIVERIES, Site
 

@@ -188,7 +188,7 @@ def mocked(settings):
 def standing_in(*mocks):
     with (
         responses.RequestsMock(assert_all_requests_are_fired=False) as server,
-        mock.patch("workflow_app.brokers.qstash.transport.sleep", mocks[0].pauses.append),
+        mock.patch("workflow_app.qstash.transport.sleep", mocks[0].pauses.append),
     ):
         for qstash in mocks:
             for method in ("GET", "POST", "PATCH", "DELETE"):

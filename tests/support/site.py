@@ -7,7 +7,7 @@ from types import ModuleType
 from django.urls import clear_url_caches, include, path
 
 from workflow_app import Client, WorkflowView
-from workflow_app.engine.worker.inline import InlineWorker
+from workflow_app.engine.worker.dispatcher import InlineWorker
 from workflow_app.views import deliver
 
 MAX_DELIVERIES = 5000

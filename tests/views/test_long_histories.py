@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.support.qstash import history, result, upstash
-from workflow_app.execution import recent_histories
+from workflow_app.execution import handlers
 
 LONG = "x" * 20_000
 FIRST, SECOND, THIRD = result(1, "step", LONG), result(2, "step", "b"), result(3, "step", "c")
@@ -33,7 +33,7 @@ def next_step(qstash, routes):
 @pytest.fixture
 def parsed():
     """Gives the bytes that the last delivery parsed."""
-    with mock.patch.object(recent_histories, "parse_entries", wraps=recent_histories.parse_entries) as parse:
+    with mock.patch.object(handlers, "parse_entries", wraps=handlers.parse_entries) as parse:
         yield lambda: len(parse.call_args.args[0])
 
 
@@ -45,7 +45,7 @@ def test_only_the_new_end_is_parsed(next_step, parsed):
 
 
 def test_the_oldest_run_is_forgotten_when_there_is_no_room(next_step, parsed):
-    large = result(1, "step", "x" * (recent_histories.CACHE_BYTES // 2))
+    large = result(1, "step", "x" * (handlers.CACHE_BYTES // 2))
     old, new = upstash(workflow_runid="wfr_old"), upstash(workflow_runid="wfr_new")
     next_step(large, headers=old)
     next_step(large, headers=new)

@@ -5,8 +5,7 @@ import pytest
 from tests.behaviour.helpers import ALWAYS, GATED, Work, one_step
 from tests.support.qstash import SETTINGS, history, plan, result, step_config, upstash
 from workflow_app import FlowControl, StepSettings, signals, steps
-from workflow_app.protocol.callbacks import answer_fields
-from workflow_app.protocol.wire import read_answer
+from workflow_app.protocol.wire import answer_fields, read_answer
 from workflow_app.signals import step_ended
 
 MARKER = upstash(workflow_step_config="true")

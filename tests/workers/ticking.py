@@ -10,9 +10,9 @@ from django.db import transaction
 from django.urls import path
 
 from workflow_app import Schedule, WorkflowView
+from workflow_app.execution import listeners
 from workflow_app.host import clock
-from workflow_app.reporting import listeners
-from workflow_app.reporting.reports import RunQueued
+from workflow_app.protocol.reports import RunQueued
 
 from .project.models import Write
 

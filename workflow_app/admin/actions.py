@@ -12,11 +12,11 @@ from django.db.models import Count, Exists, Min, OuterRef, Q
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..brokers import get_broker
-from ..brokers.features import Feature
 from ..client import Client
+from ..client.reasons import canceling, not_woken
 from ..conf import conf
 from ..exceptions import BrokerError
+from ..execution.broker import Feature, get_broker
 from ..host import clock
 from ..host.database import connection
 from ..models import RunStep, WorkflowRun
@@ -24,10 +24,8 @@ from ..models.records import LIVE_STATES, to_datetime
 from ..protocol import values
 from ..protocol.history import MAP, WAIT, History
 from ..protocol.results import UNDONE
-from ..records.holds import is_same
+from ..records.pruning import is_same
 from ..records.refresh import note_answer, refresh
-from ..status.reasons import canceling
-from ..status.wording import not_woken
 from .pages import FAULTS, Runs, isolated
 
 # With more steps than this, a name is typed rather than chosen.

@@ -14,9 +14,9 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..brokers.bulk import Tally
+from ..client.steering import Tally
 from ..exceptions import WorkflowError
-from ..host.chunks import chunks
+from ..host.database import chunks
 from ..models import WorkflowRun
 from .actions import Action, Cancel, Discard, Restart, Resume, cancel_children
 from .pages import Reader, RunPages, Runs

@@ -11,16 +11,15 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..brokers.features import Feature
-from ..brokers.results import FlowKey
-from ..client import Client
+from ..client import Client, reasons
+from ..execution.broker import Feature
+from ..execution.listings import FlowKey
 from ..host import clock
 from ..models import EngineMessage, WorkflowRun
 from ..models.engine import live_workers
 from ..protocol.durations import format_duration
 from ..protocol.settings import check_period
 from ..protocol.values import storable
-from ..status import wording
 from .pages import FAULTS, RunPages, latest_changes, paginate
 
 KEYS_A_PAGE = 50
@@ -101,7 +100,7 @@ class FlowPages(RunPages):
             keys=[(key, format_duration(key.period)) for key in page],
             term=term,
             error=error,
-            queues=[(queue, wording.length(queue.age)) for queue in client.queues()],
+            queues=[(queue, reasons.length(queue.age)) for queue in client.queues()],
             paused_workflows=client.paused_workflows(),
             workers=_workers() if Feature.WORKERS.is_active else None,
             may_pause=self._may(request, "pause"),
@@ -156,7 +155,7 @@ def _apply(control: str, kind: str, target: str, fields: dict[str, Any]) -> str:
         return _("Reset the limits of %s.") % subject
     Client().set_limit(target, **fields)
     period = check_period(fields["period"] or 1)
-    limits = wording.limits(fields["parallelism"] or 0, fields["rate"] or 0, period)
+    limits = reasons.limits(fields["parallelism"] or 0, fields["rate"] or 0, period)
     return _("Limited %(subject)s to %(limits)s.") % {"subject": subject, "limits": limits}
 
 

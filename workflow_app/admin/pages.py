@@ -25,8 +25,9 @@ from django.utils.http import urlencode
 from django.utils.safestring import SafeString
 from django.utils.translation import ngettext
 
-from ..codecs import chain, encryption, texts
-from ..codecs.outputs import open_output
+from ..client.reasons import local_time
+from ..codecs import chain, encryption
+from ..codecs.chain import open_output
 from ..conf import conf
 from ..exceptions import WorkflowError
 from ..models import WorkflowRun
@@ -34,7 +35,6 @@ from ..protocol import headers as h
 from ..protocol import values
 from ..protocol.history import EVENT_WAITS, StepEntry, to_base64
 from ..records.rows import step_output
-from ..status.wording import local_time
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -168,7 +168,7 @@ def json_tree(value: Any, depth: int = 0, key: str = "") -> SafeString:
 
 def whole_if_sealed(column: str, part: Expression) -> Case:
     """Select ``part`` of a column, or all of it if it is encrypted, since a part cannot be decrypted."""
-    whole = When(**{f"{column}__contains": texts.MARK}, then=F(column))
+    whole = When(**{f"{column}__contains": encryption.MARK}, then=F(column))
     return Case(whole, default=part, output_field=TextField())
 
 
@@ -189,7 +189,7 @@ class Reader:
         self.may_decrypt: bool = user.has_perm("workflow_app.decrypt_workflowrun")
 
     def text(self, stored: str) -> str:
-        return texts.reveal(stored) if self.may_decrypt else texts.hide(stored)
+        return encryption.reveal(stored) if self.may_decrypt else encryption.hide(stored)
 
     def value(self, stored: str, kind: str, *, fetch: bool = False) -> str:
         """JSON. ``kind`` is that of a step, or else ``payload`` or ``result``."""
@@ -197,12 +197,12 @@ class Reader:
             return _opened(stored, kind, fetch)
         if fetch and not conf.ENCRYPTION_KEYS:  # without keys, fetching a file decrypts nothing
             stored = _opened(stored, kind, fetch)
-        return texts.hide(re.sub(encryption.ENVELOPE, f'"{texts.HIDDEN}"', stored))
+        return encryption.hide(re.sub(encryption.ENVELOPE, f'"{encryption.HIDDEN}"', stored))
 
     def excerpt(self, row: Any, column: str, limit: int) -> str:
         """A long text loses its middle, and says so: a stack has its frames first, and its cause last."""
         start, end, size = (getattr(row, f"{column}_{part}") for part in ("start", "end", "size"))
-        if texts.MARK in start:
+        if encryption.MARK in start:
             start = end = self.text(start)
             size = len(start)
         if size <= limit:

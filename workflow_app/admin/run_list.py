@@ -19,18 +19,18 @@ from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..brokers.features import Feature
-from ..codecs import texts
+from ..client import reasons
+from ..client.reasons import canceling
+from ..codecs import encryption
 from ..conf import conf
+from ..execution.broker import Feature
 from ..host import clock, targets
 from ..models import EngineLine, EngineMessage, EngineRun, RunLabel, RunStep, WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
 from ..protocol.history import CALL
 from ..protocol.names import RUN_PREFIX
 from ..protocol.values import storable
-from ..records.overdue import Watchdog
-from ..status import wording
-from ..status.reasons import canceling
+from ..records.listing import Watchdog
 from .pages import RunPages, Runs, day_and_time, isolated, label_links, visible
 from .summaries import LastDay, group_failures
 
@@ -311,7 +311,7 @@ class RunListPages(RunPages):
         return format_html(
             '<div>{0}</div><div class="wf-quiet" title="{1}">{1}</div><div>{2}</div>',
             isolated(run.current_step),
-            visible(texts.hide(run.error_start)),
+            visible(encryption.hide(run.error_start)),
             label_links(run.labels),
         )
 
@@ -321,5 +321,5 @@ class RunListPages(RunPages):
         return format_html(
             '<span>{}</span> <span>{}</span> <div class="wf-quiet">{}</div>',
             *day_and_time(run.created_at),
-            took % wording.length(run.duration),
+            took % reasons.length(run.duration),
         )

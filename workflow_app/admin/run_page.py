@@ -18,17 +18,17 @@ from django.shortcuts import get_object_or_404
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..brokers.features import Feature
+from ..client import reasons
+from ..client.reasons import Reason, canceling
+from ..execution.broker import Feature
 from ..host import clock
 from ..models import Delivery, RunProgress, RunStep, StepConfigDecision, WorkflowRun
 from ..models.records import to_datetime
 from ..protocol import history, values
 from ..protocol.answers import MAX_ERROR_LENGTH
 from ..protocol.messages import RunAddress
-from ..records.overdue import Watchdog
+from ..records.listing import Watchdog
 from ..records.updates import TOO_LATE
-from ..status import wording
-from ..status.reasons import Reason, canceling
 from .actions import ACTIONS, Action
 from .pages import FAULTS, Reader, RunPages, ends_of, isolated, json_tree, label_links, moment
 from .timeline import MAX_ERROR, MAX_STACK, PHASES, DeliveryRow, Scale, StepRow, Value, idle_calls
@@ -109,7 +109,7 @@ def _spell(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_spell, value))
     if isinstance(value, dict):
-        return f"{value['key']} ({wording.limits(value['parallelism'], value['rate'], value['period'])})"
+        return f"{value['key']} ({reasons.limits(value['parallelism'], value['rate'], value['period'])})"
     return str(_("none") if value is None else value)
 
 
@@ -123,7 +123,7 @@ class RunPage:
         self.now = to_datetime(clock.now())
         self.payload = Value("payload", "payload", run.payload_start, run.payload_size, reader)
         self.result = Value("result", "result", run.result_start, run.result_size, reader)
-        self.created, self.took = moment(run.created_at), wording.length(run.duration)
+        self.created, self.took = moment(run.created_at), reasons.length(run.duration)
         self.due = moment(run.due_at) if run.due_at else ""
         self.current_step = isolated(run.current_step)
         self.child_count = WorkflowRun.objects.filter(parent=run).count()
@@ -133,7 +133,7 @@ class RunPage:
 
         self._watchdog = Watchdog()
         self.overdue = self._watchdog.examine([run]).get(run.run_id)
-        self.lateness = wording.length(self.overdue.lateness) if self.overdue else ""
+        self.lateness = reasons.length(self.overdue.lateness) if self.overdue else ""
         self.knows_calls = Feature.LOCAL_RUNS.is_active
         self._calls = idle_calls(run) if self.knows_calls and not run.has_ended else {}
 

@@ -10,11 +10,10 @@ from django.urls import URLPattern
 from django.utils.http import urlencode
 from django.utils.translation import gettext_lazy as _
 
+from ..client import reasons, schedules
+from ..client.reasons import Reasons
 from ..models import WorkflowRun, WorkflowSchedule
 from ..protocol.values import storable
-from ..scheduling import listing, managing
-from ..status import wording
-from ..status.reasons import Reasons
 from .pages import FAULTS, Pages, latest_changes, paginate
 
 # The permission that each button needs
@@ -38,15 +37,15 @@ class WorkflowScheduleAdmin(Pages):
             self._act(request, request.POST.get("action", ""), request.POST.get("name", ""))
             return HttpResponseRedirect(request.get_full_path())
         term = request.GET.get("q", "").strip()
-        page = paginate(request, listing.names(storable(term)), self.list_per_page)
-        listed = listing.statuses(list(page))
+        page = paginate(request, schedules.names(storable(term)), self.list_per_page)
+        listed = schedules.statuses(list(page))
         runs = self._last_runs(request, [each.last_run_id for each in listed if each.last_run_id])
         rows = [
             {
                 "schedule": each,
-                "rule": wording.schedule_rule(each),
-                "next": each.next_at and wording.distance(each.next_at),
-                "last": each.last_at and wording.distance(each.last_at),
+                "rule": reasons.schedule_rule(each),
+                "next": each.next_at and reasons.distance(each.next_at),
+                "last": each.last_at and reasons.distance(each.last_at),
                 "run": runs.get(each.last_run_id or ""),
             }
             for each in listed
@@ -57,7 +56,7 @@ class WorkflowScheduleAdmin(Pages):
             "page": page,
             "rows": rows,
             "pending": [each.name for each in listed if each.pending],
-            "pending_text": wording.pending_schedules(),
+            "pending_text": reasons.pending_schedules(),
             "reasons": Reasons(),
             "may_pause": self._may(request, "pause"),
             "may_run": self._may(request, "run"),
@@ -74,10 +73,10 @@ class WorkflowScheduleAdmin(Pages):
             raise PermissionDenied
         try:
             if action == "run":
-                run_id = managing.run_now(name)
+                run_id = schedules.run_now(name)
                 message = _("Started run %(id)s of “%(name)s”.") % {"id": run_id, "name": name}
             else:
-                managing.pause(name, is_paused=action == "pause")
+                schedules.pause(name, is_paused=action == "pause")
                 message = (_("Paused “%s”.") if action == "pause" else _("Unpaused “%s”.")) % name
         except FAULTS as error:
             self.message_user(request, str(error), messages.ERROR)

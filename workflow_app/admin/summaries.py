@@ -15,14 +15,13 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext as _
 
-from ..brokers.features import Feature
-from ..client import Client
-from ..codecs import texts
+from ..client import Client, reasons
+from ..codecs import encryption
 from ..conf import conf
+from ..execution.broker import Feature
 from ..host import clock, targets
 from ..models import WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
-from ..status import wording
 from .actions import Discard, Restart, Resume, Retry
 from .pages import Reader, RunPages, Runs, isolated, moment, paginate, visible, whole_if_sealed
 
@@ -102,7 +101,7 @@ class Hour:
 
     @property
     def name(self) -> str:
-        return _("The hour from %s") % f"{wording.local_time(self.start):%H:%M %Z}".strip()
+        return _("The hour from %s") % f"{reasons.local_time(self.start):%H:%M %Z}".strip()
 
 
 @dataclass
@@ -126,7 +125,7 @@ class Summary:
         if not (count := self.counts[State.SUCCEEDED]):
             return {}
         seconds = {"mean": sum(hour.seconds for hour in self.hours.values()) / count, "longest": self.slowest}
-        return {name: wording.length(timedelta(seconds=each)) for name, each in seconds.items()}
+        return {name: reasons.length(timedelta(seconds=each)) for name, each in seconds.items()}
 
     @property
     def ended_chart(self) -> str:
@@ -140,7 +139,7 @@ class Summary:
     @property
     def duration_chart(self) -> str:
         columns = {
-            place: (f"{hour.name}: {wording.length(timedelta(seconds=hour.mean))}", hour.mean, 0)
+            place: (f"{hour.name}: {reasons.length(timedelta(seconds=hour.mean))}", hour.mean, 0)
             for place, hour in self.hours.items()
             if hour.succeeded
         }
@@ -203,7 +202,7 @@ def group_failures(runs: Runs) -> dict[Cause, list[int]]:
     @cache
     def general(text: str) -> str:
         """No two encrypted messages are alike, so those go by their type."""
-        return _VARYING.sub(lambda match: match[1] or "…", texts.hide(text.partition("\n")[0]))
+        return _VARYING.sub(lambda match: match[1] or "…", encryption.hide(text.partition("\n")[0]))
 
     groups = defaultdict(list)
     for pk, workflow, step, error in failures:

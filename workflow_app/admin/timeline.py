@@ -14,6 +14,7 @@ from django.utils.http import urlencode
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext_lazy as _
 
+from ..client.reasons import length
 from ..codecs import files
 from ..engine.store.formats import called_step
 from ..host import clock
@@ -21,7 +22,6 @@ from ..models import Delivery, EngineLine, EngineMessage, EngineRun, RunStep, Wo
 from ..models.records import to_datetime
 from ..protocol import history, values
 from ..records.updates import TOO_LATE
-from ..status.wording import length
 from .pages import Reader, isolated, json_tree, moment, visible
 
 State = RunStep.State

@@ -12,7 +12,9 @@ from typing import Any
 from ..conf import conf
 from ..exceptions import ValueUnavailable
 from ..host import targets
-from ..protocol import values, webhooks
+from ..protocol import results, values
+from ..protocol.history import EVENT_WAITS, INVOKE, MAP, NOTIFY
+from ..protocol.results import is_failure
 from . import encryption, files, types
 from .files import Origin
 
@@ -32,7 +34,7 @@ def write_payload(value: object, what: str, url: str) -> str:
 
 
 def write_event(value: object, what: str) -> bytes:
-    return wrap(webhooks.write_event(to_json(value, what)), "event")
+    return wrap(results.write_event_data(to_json(value, what)), "event")
 
 
 def read(
@@ -116,3 +118,28 @@ def _decrypt(data: bytes, what: str) -> bytes:
     if encryption.is_envelope(data):
         return encryption.decrypt(data, what)
     return data[1:] if data.startswith(b" ") and _LOOKALIKE.match(data) else data
+
+
+def open_output(kind: str, out: str, *, fetch: bool = True) -> str:
+    """An event's data is given and returned as text, not as base64. What cannot be opened stays."""
+    if kind in EVENT_WAITS:
+        return opened(out, "event", fetch=fetch)
+    if is_failure(out) and encryption.MARK in out:
+        [(name, failure)] = values.loads(out).items()
+        return values.dumps({name: {**failure, "message": encryption.reveal(failure["message"])}})
+    if kind in (INVOKE, MAP, NOTIFY) and ("$encrypted" in out or "$stored" in out):
+        fields = values.decode(out)
+        for each in fields if isinstance(fields, list) else [fields]:
+            if isinstance(each, dict):
+                _open_fields(each, fetch)
+        return values.dumps(fields)
+    return opened(out, fetch=fetch)
+
+
+def _open_fields(fields: dict[str, Any], fetch: bool) -> None:
+    if isinstance(body := fields.get("body"), str):
+        fields["body"] = opened(body, "result", fetch=fetch)
+    elif isinstance(body, dict):  # as the records have it
+        fields["body"] = show(values.dumps(body), "result", fetch=fetch)
+    if isinstance(data := fields.get("eventData"), dict):
+        fields["eventData"] = show(values.dumps(data), "event", fetch=fetch)

@@ -1,11 +1,16 @@
 """Fernet, with the keys of the settings. The first encrypts, and any of them decrypts."""
 
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from ..conf import conf
-from ..exceptions import UnreadableValue
+from ..exceptions import DivergenceError, UnreadableValue
+from ..protocol import headers as h
+from ..protocol.answers import Answer
+from ..protocol.options import RunOptions
+from ..protocol.results import UNDONE
 
 if TYPE_CHECKING:
     from cryptography.fernet import MultiFernet
@@ -17,6 +22,18 @@ KEPT_LENGTH = 2048
 
 _BEFORE, _AFTER = b'{"$encrypted":"', b'"}'
 _ENVELOPE = re.compile(ENVELOPE.encode())
+
+
+MARK = "[encrypted:"
+HIDDEN = "[encrypted]"
+
+# Without keys, an equals sign in front keeps a text that looks sealed a text.
+_SEALED = re.compile(rf"(=*)\[encrypted:({TOKEN})\]")
+# Also one that was cut short
+_ANYWHERE = re.compile(r"\[encrypted:(gAAAAA[A-Za-z0-9_=-]*)\]?")
+_IN_JSON = re.compile(TOKEN)
+# They are about the run, and quote none of its values.
+_READABLE_ERRORS = (UnreadableValue, DivergenceError)
 
 
 def encrypt(data: bytes) -> bytes:
@@ -63,3 +80,91 @@ def _fernet(keys: tuple[str, ...]) -> "MultiFernet":
     from cryptography.fernet import Fernet, MultiFernet
 
     return MultiFernet([Fernet(key) for key in keys])
+
+
+def seal(text: str) -> str:
+    if text and conf.ENCRYPTION_KEYS:
+        return f"{MARK}{to_token(text.encode(errors='surrogatepass')).decode()}]"
+    return f"={text}" if _SEALED.fullmatch(text) else text
+
+
+def unseal(text: str, what: str) -> str:
+    if not (match := _SEALED.fullmatch(text)):
+        return text
+    return text[1:] if match[1] else _decrypt(match[2], what)
+
+
+def is_sealed(text: str) -> bool:
+    return MARK in text and _SEALED.fullmatch(text) is not None
+
+
+def reveal(text: str) -> str:
+    """For people to read: each sealed part of the text is opened or, without its key, left out."""
+
+    def opened(match: re.Match[str]) -> str:
+        try:
+            return _decrypt(match[1], "It")
+        except UnreadableValue:
+            return HIDDEN
+
+    return _ANYWHERE.sub(opened, text) if MARK in text else text
+
+
+def hide(text: str) -> str:
+    return _ANYWHERE.sub(HIDDEN, text)
+
+
+def comparable(text: str) -> str:
+    """No two tokens are alike. This is the same for texts whose tokens hold the same under the newest key."""
+
+    def opened(match: re.Match[str]) -> str:
+        try:
+            return repr(from_token(match[0].encode(), "It", conf.ENCRYPTION_KEYS[:1]))
+        except UnreadableValue:
+            return match[0]
+
+    return _IN_JSON.sub(opened, text)
+
+
+def seal_headers(headers: h.Headers) -> h.Headers:
+    """The broker and a CDN have to read theirs."""
+    return {
+        name: value if name == h.CONTENT_TYPE or name in h.CDN_CREDENTIALS else seal(value)
+        for name, value in headers.items()
+    }
+
+
+def open_headers(headers: h.Headers) -> h.Headers:
+    return {name: unseal(value, f"The header {name!r}") for name, value in headers.items()}
+
+
+def show_headers(headers: h.Headers) -> h.Headers:
+    """Those that cannot be opened stay as they are."""
+    try:
+        return open_headers(headers)
+    except UnreadableValue:
+        return headers
+
+
+def seal_options(options: RunOptions) -> RunOptions:
+    return replace(options, headers=seal_headers(options.headers)) if options.headers else options
+
+
+def seal_error(message: str) -> str:
+    """Whether a run can be resumed has to be known without a key."""
+    if not conf.ENCRYPTION_KEYS:
+        return message
+    return seal(message.removesuffix(UNDONE)) + (UNDONE if message.endswith(UNDONE) else "")
+
+
+def seal_answer(answer: Answer, cause: BaseException | None) -> Answer:
+    """An error's message and stack may quote any value. Its type and its step stay readable."""
+    error = answer.error
+    if not (error.stack and conf.ENCRYPTION_KEYS):
+        return answer
+    message = error.message if type(cause) in _READABLE_ERRORS else seal_error(error.message)
+    return answer._replace(error=error._replace(message=message, stack=seal(error.stack)))
+
+
+def _decrypt(token: str, what: str) -> str:
+    return from_token(token.encode(), what).decode(errors="surrogatepass")

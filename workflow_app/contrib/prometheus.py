@@ -18,7 +18,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from ..engine.listings import queues
+from ..engine import listings
 from ..engine.worker import forks
 from ..engine.worker.silence import own_connection
 from ..engine.worker.vitals import BUCKETS, Counters, Key, Vitals
@@ -79,7 +79,7 @@ def _backlogs() -> list[Metric]:
     try:
         forks.protect(connection())
         with own_connection():
-            found, held = {each.name: each for each in queues.queues()}, queues.held()
+            found, held = {each.name: each for each in listings.queues()}, listings.held()
     except Error:
         return []
     finally:

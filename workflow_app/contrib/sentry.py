@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import sentry_sdk
 from sentry_sdk.scope import add_global_event_processor, use_isolation_scope
 
-from ..codecs.texts import reveal
+from ..codecs.encryption import reveal
 from ..exceptions import WorkflowError
 from ..execution.context import WorkflowContext
+from ..execution.listeners import exc_info_of
 from ..host.stopping import current_stop
 from ..host.targets import workflow_name
 from ..middleware import Middleware
-from ..reporting.log import exc_info_of
-from ..reporting.reports import DeliveryReport
+from ..protocol.reports import DeliveryReport
 from . import step_attributes
 
 if TYPE_CHECKING:

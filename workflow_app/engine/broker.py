@@ -10,11 +10,10 @@ from typing import TypeVar, cast
 from django.db import Error, IntegrityError, OperationalError
 from django.db.models import QuerySet
 
-from ..brokers.base import Broker, Published
-from ..brokers.notifications import Notified
-from ..brokers.queues import Queue
-from ..brokers.results import FailedRun, FlowKey, RunFilter, RunLog, Waiter
 from ..exceptions import BrokerError
+from ..execution import listeners
+from ..execution.broker import Broker, Published
+from ..execution.listings import FailedRun, FlowKey, Notified, Queue, RunFilter, RunLog, Waiter
 from ..host.database import DEADLOCK, after_commit, sqlstate
 from ..models import EngineRun
 from ..protocol import answers
@@ -34,23 +33,10 @@ from ..protocol.commands import (
 from ..protocol.history import Entry
 from ..protocol.messages import RunAddress
 from ..protocol.options import RunOptions
-from ..reporting import listeners
-from .listings import queues as queue_listings
-from .listings import runs as listings
-from .listings.filters import live_pks, matching
-from .queue import keys, wakeups
-from .runs import (
-    chores,
-    events,
-    generations,
-    intake,
-    lifecycle,
-    recovery,
-    reruns,
-    triggers,
-    undoing,
-    webhooks,
-)
+from . import listings
+from .listings import live_pks, matching
+from .queue import limits, wakeups
+from .runs import chores, events, generations, intake, lifecycle, recovery, triggers, undoing
 from .store.histories import load_entries
 from .store.transaction import Transaction, begin
 
@@ -109,7 +95,7 @@ class Engine(Broker):
         return undoing.take_care(command)
 
     def webhook_url(self, run_id: str, event_id: str) -> str:
-        return webhooks.url(run_id, event_id)
+        return events.webhook_url(run_id, event_id)
 
     def waiters(self, event_id: str) -> list[Waiter]:
         return listings.waiters(event_id)
@@ -130,7 +116,7 @@ class Engine(Broker):
         return retry_failed(failed.dlq_id, overrides, restart=restart)
 
     def rerun(self, run_id: str, step: str) -> RunAddress:
-        return transact(lambda transaction: reruns.rerun(transaction, run_id, step)).address
+        return transact(lambda transaction: recovery.rerun(transaction, run_id, step)).address
 
     def discard(self, dlq_ids: Sequence[str]) -> int:
         def discard(transaction: Transaction) -> int:
@@ -142,20 +128,20 @@ class Engine(Broker):
         return transact(discard)
 
     def flow_keys(self, search: str = "") -> list[FlowKey]:
-        return queue_listings.flow_keys(key__icontains=search)
+        return listings.flow_keys(key__icontains=search)
 
     def queues(self) -> list[Queue]:
-        return queue_listings.queues()
+        return listings.queues()
 
     def paused_workflows(self) -> list[str]:
-        return queue_listings.paused_workflows()
+        return listings.paused_workflows()
 
     def pause(self, command: SetPaused) -> None:
         # A key that stayed locked until a caller's commit would stop every worker that needs it.
-        after_commit(lambda: transact(lambda transaction: keys.pause(transaction, command)))
+        after_commit(lambda: transact(lambda transaction: limits.pause(transaction, command)))
 
     def pin(self, command: PinLimits) -> None:
-        after_commit(lambda: transact(lambda transaction: keys.pin(transaction, command)))
+        after_commit(lambda: transact(lambda transaction: limits.pin(transaction, command)))
 
 
 def cancel_live(runs: QuerySet[EngineRun], limit: int | None, *, force: bool = False) -> int:

@@ -11,7 +11,7 @@ from ..host import clock
 from ..host.database import connection, writing
 from ..host.sql import SQL
 from ..models import EngineBacklog, EngineEntry, EngineEvent, EngineGuard, EngineKey, EngineMessage, EngineRun
-from ..reporting.reports import RunState
+from ..protocol.reports import RunState
 from .broker import Engine
 from .runs import maps
 from .runs.lifecycle import DEDUPLICATION_WINDOW

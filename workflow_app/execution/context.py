@@ -1,5 +1,6 @@
 """The object through which a workflow declares its steps."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
@@ -7,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 from django.utils.datastructures import CaseInsensitiveMapping
 
-from ..brokers.results import Waiter
-from ..codecs.texts import open_headers
+from ..codecs.encryption import open_headers
 from ..exceptions import UsageError
 from ..host.targets import Target
 from ..protocol import headers as h
@@ -20,26 +20,60 @@ from ..protocol.options import ChildOptions
 from ..protocol.requests import Request
 from ..protocol.schedules import SCHEDULED_FOR, scheduled_for
 from ..protocol.settings import FlowControl, Limits, StepSettings
+from ..protocol.values import printable
 from .cursor import PATCH_PREFIX
-from .logger import RunLogger
+from .listings import Waiter
 from .overloads import InvokeMethod, MapMethod, RunMethod, Seen, WaitMethod
 from .runner import Runner
 from .saga import Saga
 from .steps.base import Step
 from .steps.call import Call, CallResult
-from .steps.continuing import ContinueAsNew
-from .steps.events import EventResult, Notify, WaitForEvent, read_event
-from .steps.invoke import Invoke, InvokeResult
-from .steps.map import map_children
+from .steps.children import ContinueAsNew, Invoke, InvokeResult, map_children
+from .steps.events import (
+    CreateWebhook,
+    EventResult,
+    Notify,
+    WaitForEvent,
+    WaitForWebhook,
+    Webhook,
+    WebhookResult,
+    read_event,
+)
 from .steps.race import RaceResult, as_members, winner
 from .steps.run import AttemptOptions, Catch, Run, read_result
 from .steps.sleep import Sleep, SleepUntil
-from .steps.webhooks import CreateWebhook, WaitForWebhook, Webhook, WebhookResult
+
+if TYPE_CHECKING:
+    _Adapter = logging.LoggerAdapter[logging.Logger]
+else:
+    _Adapter = logging.LoggerAdapter
+
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 T = TypeVar("T")
+
+
+class RunLogger(_Adapter):
+    """Names the run and its step in each line, and is silent while recorded steps are replayed."""
+
+    def __init__(self, run_id: str, runner: Runner) -> None:
+        super().__init__(logging.getLogger("workflow_app.run"))
+        self._run_id = run_id
+        self._runner = runner
+
+    def isEnabledFor(self, level: int) -> bool:
+        return super().isEnabledFor(level) and not self._runner.leaves_logging()
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if self.isEnabledFor(level):
+            step = self._runner.step_name
+            place = printable(f"Run {self._run_id}" + (f", step {step!r}" if step else ""))
+            kwargs["extra"] = {**(kwargs.get("extra") or {}), "run_id": self._run_id, "step": step}
+            kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
+            # Logging reads a % in the message only if there are arguments.
+            self.logger.log(level, f"{place.replace('%', '%%') if args else place}: {msg}", *args, **kwargs)
 
 
 class WorkflowContext(Generic[Payload]):

@@ -1,19 +1,20 @@
-"""One call of a workflow: it replays the history, and takes the run on for as long as its broker lets it.
-
-Each new step belongs to a delivery of its own, which ends in one outcome. On QStash that ends the call. A
-worker may commit the outcome and answer with the run's next delivery, which the same call then makes.
-"""
+"""One call of a workflow: it replays the history, and takes the run on for as long as its broker lets it."""
 
 import decimal
 from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from copy import copy
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
+from django.db import connections
+
+from ..conf import conf
 from ..exceptions import (
     Canceling,
     DivergenceError,
+    NonRetryableError,
     StepFailed,
     UnsupportedFeature,
     UsageError,
@@ -24,14 +25,14 @@ from ..host.stopping import Stop, current_stop
 from ..protocol import errors
 from ..protocol import history as histories
 from ..protocol.commands import Care, SaveStep, TakeCare
+from ..protocol.decision import Action, decide
 from ..protocol.history import CONTINUED, RUN, STEP_CONFIG, History, StepEntry
 from ..protocol.messages import AT_ONCE
+from ..protocol.reports import DeliveryReport, StepReport, StepStarted, StepState
 from ..protocol.requests import Request
-from ..protocol.settings import NO_SETTINGS
-from ..reporting.progress import Progress
-from ..reporting.reports import DeliveryReport, StepReport, StepStarted, StepState
+from ..protocol.settings import NO_SETTINGS, StepSettings
+from .broker import Publisher
 from .cursor import Cursor, workflow_line
-from .environment import Environment
 from .held_values import HeldValues
 from .outcomes import (
     Ask,
@@ -48,13 +49,38 @@ from .outcomes import (
     Reject,
     Undone,
 )
-from .rules import broken_rule, obey_settings, open_transactions
+from .progress import Progress, Progressed
 from .runner import Pause, Runner
-from .steps.base import WITHDRAWN, Attempt, LocalStep, RemoteStep, Step
+from .saga import Undo
+from .steps.base import WITHDRAWN, Attempt, LocalStep, Receipts, RemoteStep, Step
 from .steps.run import Run
-from .steps.undo import Undo
+
+Substitute = Callable[[Step[Any]], Step[Any]]
+
 
 T = TypeVar("T")
+
+
+MAX_GROUP_SIZE = 1000
+
+
+@dataclass(slots=True)
+class Environment:
+    broker: Publisher
+    once: Receipts
+    # Told just before a step's function is called
+    on_start: Callable[[StepStarted], None] | None = None
+    # Gives the step to execute in place of the declared one, for tests and replays
+    substitute: Substitute | None = None
+    keep_progress: Callable[[Progressed], None] = lambda progressed: None
+    # Of the delivery in hand. A call that goes on makes a new one for each.
+    report: DeliveryReport = field(init=False)
+
+
+# One call of a workflow: it replays the history, and takes the run on for as long as its broker lets it.
+#
+# Each new step belongs to a delivery of its own, which ends in one outcome. On QStash that ends the call. A
+# worker may commit the outcome and answer with the run's next delivery, which the same call then makes.
 
 
 class Executor(Runner):
@@ -443,3 +469,45 @@ def _changed(step: Run[Any], **attributes: object) -> Run[Any]:
     changed = copy(step)
     vars(changed).update(attributes)
     return changed
+
+
+def broken_rule(steps: Sequence[Step[Any]], number: int, *, in_transaction: bool) -> str | None:
+    """Why a step, or a group whose first member has this number, may not begin."""
+    name = steps[0].name
+    if in_transaction:
+        return (
+            f"Step {name!r} is inside transaction.atomic(), which would roll back its writes when the "
+            "workflow pauses. Use context.run(..., atomic=True), or open the transaction in the step."
+        )
+    if len(steps) > MAX_GROUP_SIZE:
+        return f"A group may have {MAX_GROUP_SIZE:,} steps, not {len(steps):,}. Split it up."
+    if number + len(steps) - 1 > conf.MAX_STEPS:
+        return (
+            f"Step {name!r} is past the limit of {conf.MAX_STEPS:,} steps in a run (MAX_STEPS). "
+            "Move part of the work to child runs."
+        )
+    return None
+
+
+def obey_settings(
+    settings: StepSettings, step: StepReport, delivery: DeliveryReport, *, requested: bool
+) -> Ask | Fail | None:
+    """The outcome that takes the step's place, unless the step may execute in this delivery."""
+    delivery.decision = decision = decide(
+        settings,
+        delivery.request.configuration,
+        marker=delivery.request.marker,
+        requested=requested,
+        member=step.group_size > 1,
+        strict=conf.STRICT_STEP_SETTINGS,
+    )
+    if decision.action is Action.FAIL:
+        message = f"{decision.explain(step.name)} STRICT_STEP_SETTINGS keeps it from executing."
+        return Fail(NonRetryableError(message), step.name)
+    if decision.action is Action.WARN:
+        delivery.warnings.append(f"{decision.explain(step.name)} It executes all the same.")
+    return Ask(step, settings) if decision.action is Action.ASK else None
+
+
+def open_transactions() -> int:
+    return sum(len(connection.atomic_blocks) for connection in connections.all(initialized_only=True))

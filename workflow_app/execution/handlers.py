@@ -1,35 +1,40 @@
 """One handler for each kind of request."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from ..codecs import chain, texts
+from ..codecs import chain, encryption
 from ..conf import conf
 from ..exceptions import ProtocolError
 from ..host import clock
-from ..host.delivering import is_delivering
+from ..host.stopping import is_delivering
 from ..protocol import answers, errors, values
 from ..protocol import headers as h
 from ..protocol.answers import Answer
-from ..protocol.callbacks import Callback, Failure
 from ..protocol.commands import SaveStep, StartRun
-from ..protocol.history import History
+from ..protocol.history import History, Kept, RecentHistories, parse_entries
 from ..protocol.messages import RunAddress, step_fields
 from ..protocol.names import new_run_id
 from ..protocol.options import RunOptions
+from ..protocol.reports import DeliveryReport, RunEnded, RunState
 from ..protocol.requests import Kind, Request
 from ..protocol.settings import NO_SETTINGS
-from ..reporting.reports import DeliveryReport, RunEnded, RunState
-from . import around, recent_histories
+from ..protocol.wire import Callback, Failure
+from . import around
 from .context import WorkflowContext
-from .environment import Environment
-from .executor import Executor
-from .outcomes import Fail, Outcome, Reject
-from .publishing import RunIsOver, save
+from .executor import Environment, Executor
+from .outcomes import Fail, Outcome, Reject, RunIsOver, save
 from .runner import AfterFailure, DryRun
 from .steps.call import call_out
+
+# Bytes of request bodies: the least that is worth keeping, and the most that is kept in all
+MIN_BYTES = 16 * 1024
+CACHE_BYTES = 4 * 1024 * 1024
+
+_recent = RecentHistories(CACHE_BYTES)
 
 
 class Workflow(Protocol):
@@ -66,7 +71,7 @@ def handle(workflow: Workflow, request: Request, environment: Environment) -> De
     finally:
         is_delivering.reset(outside)
     report = environment.report
-    report.answer = texts.seal_answer(answer, report.exception)
+    report.answer = encryption.seal_answer(answer, report.exception)
     report.ended_at = report.ended_at or clock.now()
     return report
 
@@ -124,7 +129,7 @@ def _start(workflow: Workflow, report: DeliveryReport, environment: Environment)
     headers = {name: value for name, value in h.users_own(request.headers).items() if value}
     content_type = headers.pop(h.CONTENT_TYPE, h.JSON)
     options = RunOptions(settings, headers, request.labels).over(workflow.run_defaults())
-    options = texts.seal_options(replace(options, headers=texts.open_headers(options.headers)))
+    options = encryption.seal_options(replace(options, headers=encryption.open_headers(options.headers)))
     payload = payload if chain.is_stored_form(payload) else chain.wrap(payload, "payload")
     run = RunAddress(request.run.run_id, request.url)
     environment.broker.publish([StartRun(run, payload, options, None, content_type, is_trigger)])
@@ -156,7 +161,9 @@ def _failure_callback(workflow: Workflow, report: DeliveryReport, environment: E
             # It is likely what failed the run, and that is when on_failure is needed.
             errors.drop_frames(error)
         failure = callback.failure
-        failure = replace(failure, message=texts.reveal(failure.message), stack=texts.reveal(failure.stack))
+        failure = replace(
+            failure, message=encryption.reveal(failure.message), stack=encryption.reveal(failure.stack)
+        )
         result = workflow.on_failure(context, failure)
         return Answer(200, result=chain.write(result, "The result of on_failure", None))
 
@@ -198,7 +205,7 @@ def _history(request: Request, environment: Environment) -> History:
     if not request.run.run_id:
         raise ProtocolError("The request has no Upstash-Workflow-RunId header.")
     if request.history is None and request.body:
-        request.history = recent_histories.parse(request.run.run_id, request.body)
+        request.history = _parse_history(request.run.run_id, request.body)
     elif request.history is None:
         request.history = _fetch(request, environment)
     return request.history
@@ -224,3 +231,21 @@ _HANDLERS: dict[Kind, Callable[[Workflow, DeliveryReport, Environment], Answer]]
     Kind.PLAIN_START: _start,
     Kind.FAILURE_CALLBACK: _failure_callback,
 }
+
+
+def _parse_history(run_id: str, body: bytes) -> History:
+    """A body that repeats its run's last one, byte for byte, is parsed only from where that ended."""
+    history = _continued(_recent.take(run_id), body) or History(parse_entries(body))
+    # Taken first: once it is kept, another thread may extend it.
+    delivered = history.until(history.length)
+    if MIN_BYTES <= len(body) <= CACHE_BYTES:
+        _recent.keep(run_id, Kept(history, len(body), body.rstrip().removesuffix(b"]") + b","))
+    return delivered
+
+
+def _continued(kept: Kept | None, body: bytes) -> History | None:
+    if kept and body.startswith(kept.beginning):
+        with suppress(ProtocolError):  # parsing it whole will say where the fault is
+            kept.history.extend(parse_entries(b"[" + body[len(kept.beginning) :]))
+            return kept.history
+    return None

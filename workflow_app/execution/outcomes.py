@@ -1,21 +1,23 @@
 """The ways in which a pass can end. Each tells the broker its part, and gives the answer."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..brokers.base import Publisher
 from ..codecs import chain
+from ..exceptions import BrokerError
 from ..host import clock
 from ..protocol import answers, values
 from ..protocol.answers import Answer
-from ..protocol.commands import EndRun, PlanStep, SaveStep, StartRace
-from ..protocol.history import RUN, SLEEPS
-from ..protocol.messages import StepAddress, plan_fields
+from ..protocol.commands import EndRun, PlanStep, RequestSettings, SaveStep, StartRace
+from ..protocol.history import RUN, SLEEPS, requested_step
+from ..protocol.messages import RunAddress, StepAddress, plan_fields
+from ..protocol.reports import DeliveryReport, RunEnded, RunState, StepReport, StepState
 from ..protocol.results import UNDONE
-from ..protocol.settings import StepSettings
-from ..reporting.reports import DeliveryReport, RunEnded, RunState, StepReport, StepState
-from .publishing import request_settings, save, unless_over
+from ..protocol.settings import NO_SETTINGS, StepSettings
+from .broker import Publisher
 from .steps.base import Attempt, RemoteStep, Step
 
 
@@ -180,3 +182,49 @@ class Undone(Fail):
         answer = super().conclude(broker, report)
         message = answer.error.message.removesuffix(".") + "." + UNDONE
         return answer._replace(error=answer.error._replace(message=message))
+
+
+class RunIsOver(Exception):
+    """The broker takes no more messages for this run: it was canceled, or has failed."""
+
+
+def _raise_if_over(broker: Publisher, run: RunAddress, error: BrokerError) -> None:
+    """A 400 usually means that the run has ended. If it has not, silence would leave it stuck."""
+    if error.status == 400 and broker.history(run.run_id) is None:
+        raise RunIsOver from error
+
+
+@contextmanager
+def unless_over(broker: Publisher, run: RunAddress) -> Iterator[None]:
+    try:
+        yield
+    except BrokerError as error:
+        _raise_if_over(broker, run, error)
+        raise
+
+
+def save(broker: Publisher, result: SaveStep) -> None:
+    try:
+        broker.publish([result])
+    except BrokerError as error:
+        _raise_if_over(broker, result.run, error)
+        if not (error.is_refusal and result.settings):
+            raise
+        # The next step will ask for its settings itself, and the refusal will fall on it.
+        save(broker, replace(result, settings=NO_SETTINGS))
+
+
+def request_settings(broker: Publisher, run: RunAddress, number: int, settings: StepSettings) -> str:
+    """Publish a step-config request. If an earlier copy stands in for it, return what the broker did."""
+    try:
+        [published] = broker.publish([RequestSettings.of(run, number, settings)])
+    except BrokerError as error:
+        if error.status != 400:
+            raise
+        entries = broker.history(run.run_id)
+        if entries is None:
+            raise RunIsOver from error
+        if not any(requested_step(entry) == number for entry in entries):
+            raise
+        return "refused"
+    return "deduplicated" if published.deduplicated else ""

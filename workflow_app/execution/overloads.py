@@ -13,8 +13,8 @@ from ..protocol.durations import Duration
 from ..protocol.names import Key
 from ..protocol.options import ChildOptions
 from ..protocol.settings import StepSettings
+from .steps.children import InvokeResult
 from .steps.events import EventResult
-from .steps.invoke import InvokeResult
 from .steps.run import RunStepOptions
 
 if TYPE_CHECKING:

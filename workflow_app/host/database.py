@@ -2,9 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -172,3 +174,39 @@ def _allow_long_lists(sender: type[Model], **_: object) -> None:
     if sender._meta.app_label == "workflow_app":
         for field in sender._meta.local_fields:
             field.register_lookup(AnyLengthRelatedIn if field.is_relation else AnyLengthIn)
+
+
+@dataclass
+class _Triggered:
+    """Kept as a commit callback, which Django forgets when its transaction or savepoint ends."""
+
+    run_ids: Sequence[str]
+    # Inside a test case's transaction a callback stays, so this tells whether the caller's has ended.
+    outermost: Any
+
+    def __call__(self) -> None:
+        return None
+
+
+def note_uncommitted(run_ids: Sequence[str]) -> None:
+    for database in _open():
+        blocks = [block for block in database.atomic_blocks if not is_test_block(block)]
+        transaction.on_commit(_Triggered(run_ids, blocks[0]), database.alias)
+
+
+def is_uncommitted(run_id: str) -> bool:
+    return any(
+        isinstance(each, _Triggered) and each.outermost in database.atomic_blocks and run_id in each.run_ids
+        for database in _open()
+        for _, each, _ in database.run_on_commit
+    )
+
+
+def _open() -> list[Any]:
+    return list(filter(in_callers_transaction, connections.all(initialized_only=True)))
+
+
+def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, size)):
+        yield chunk

@@ -8,6 +8,8 @@ from ..exceptions import StepTimeout
 from ..protocol.durations import format_duration
 from . import clock
 
+is_delivering = ContextVar("is_delivering", default=False)
+
 
 class Stop:
     """An attempt's own. Its worker sets the flags, from another thread."""

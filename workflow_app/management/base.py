@@ -18,14 +18,14 @@ from django.utils.dateparse import parse_datetime
 from django.utils.timezone import is_aware, make_aware
 from tqdm import tqdm
 
-from ..brokers.bulk import Tally
+from ..client.reasons import Reasons
+from ..client.steering import Tally
 from ..conf import conf
 from ..exceptions import WorkflowError
 from ..host import clock
 from ..host.database import connection
 from ..protocol import values
 from ..protocol.durations import to_seconds
-from ..status.reasons import Reasons
 
 T = TypeVar("T")
 

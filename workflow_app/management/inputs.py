@@ -11,8 +11,8 @@ from typing import Any
 from ..codecs import chain
 from ..conf import conf
 from ..protocol import values
-from ..replay.export import BadExport, read_export
-from ..replay.recordings import Recording
+from ..records.export import BadExport, read_export
+from ..records.recordings import Recording
 
 # Files that were joined together may each have begun with a byte-order mark.
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")

@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 from django.utils.text import Truncator
 
-from ..brokers import get_broker
-from ..brokers.features import Feature
-from ..brokers.results import FailedAttempt, RunLog, StepLog
 from ..client import Client
 from ..engine.worker.loop import Worker
 from ..exceptions import WorkflowError
+from ..execution.broker import Feature, get_broker
+from ..execution.listings import FailedAttempt, RunLog, StepLog
 from ..models import EngineMessage
 from ..protocol import history, values
+from ..protocol.reports import RunState
 from ..protocol.results import count_children
-from ..reporting.reports import RunState
 from ..views import deliver
 
 # Runs that are followed at a time

@@ -4,6 +4,7 @@ Times are Unix seconds and bodies are base64, so neither time zones nor encoding
 Rows refer to each other by plain ids: the engine writes them in batches, and deletes them itself.
 """
 
+import hashlib
 from typing import Any
 
 from django.db import models
@@ -260,3 +261,178 @@ def live_workers() -> models.QuerySet[EngineWorker]:
 
 def served_queues() -> set[str]:
     return {name for names in live_workers().values_list("queues", flat=True) for name in names.split(",")}
+
+
+class EngineLine(EngineModel):
+    """A line: due messages that are alike in all that decides when they start, oldest first.
+
+    Lines take turns, and a limit holds a whole line back, so neither costs more for a longer one.
+    A row is never changed, but replaced. No worker then waits for another, and a line that two have
+    written at once has two rows until its next turn.
+    """
+
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    # A digest of what its messages have in common
+    name = models.CharField(max_length=32)
+    lane = models.CharField(max_length=8)
+    queue = models.CharField(max_length=255)
+    priority = models.IntegerField()
+    fairness_key = models.CharField(max_length=255)
+    workflow = models.CharField(max_length=255)
+    # Its flow-control keys, with commas between them
+    keys = models.TextField()
+
+    # The key that it waits for, or nothing if it waits only for a worker
+    held_by = models.CharField(max_length=255, default="")
+    # The round in which it is served next
+    turn = models.BigIntegerField(default=0)
+    # An id from when it joined that round
+    since = models.CharField(max_length=ID_LENGTH)
+
+    class Meta(EngineModel.Meta):
+        indexes = [
+            models.Index(fields=["name"], name="workflow_line_name"),
+            models.Index(
+                fields=["held_by", "lane", "queue", "-priority", "turn", "since"], name="workflow_line_order"
+            ),
+            models.Index(
+                fields=["fairness_key", "held_by", "lane", "queue", "priority", "turn"],
+                name="workflow_line_fairness",
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class EngineKey(EngineModel):
+    """A flow-control key. Its row is the lock under which messages are admitted.
+
+    It has no count of slots, which could leak: leases are counted instead.
+    A paused queue or workflow is a key too, whose name has a colon, as no other can.
+    """
+
+    key = models.CharField(primary_key=True, max_length=255)
+    parallelism = models.IntegerField(default=0)
+    rate = models.IntegerField(default=0)
+    period = models.IntegerField(default=1)
+    # When the message that set the limits was published
+    configured_at = models.FloatField(default=0)
+    window_start = models.FloatField(default=0)
+    window_count = models.IntegerField(default=0)
+
+    # What an operator has set
+    is_paused = models.BooleanField(default=False)
+    pinned_parallelism = models.IntegerField(null=True)
+    pinned_rate = models.IntegerField(null=True)
+    pinned_period = models.IntegerField(null=True)
+
+    class Meta(EngineModel.Meta):
+        indexes = [
+            models.Index(fields=["key"], condition=models.Q(is_paused=True), name="workflow_key_paused"),
+        ]
+
+    def __str__(self) -> str:
+        return self.key
+
+    @property
+    def limits(self) -> tuple[int, int, int]:
+        """The parallelism, rate and period that are in force."""
+        return (
+            self.parallelism if self.pinned_parallelism is None else self.pinned_parallelism,
+            self.rate if self.pinned_rate is None else self.pinned_rate,
+            self.pinned_period or self.period,
+        )
+
+
+class EngineBacklog(EngineModel):
+    """Says that a key holds lines of one lane and queue back. It is written only under the key's lock."""
+
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    key = models.CharField(max_length=255)
+    lane = models.CharField(max_length=8)
+    queue = models.CharField(max_length=255)
+    # When a worker should look at them. Unset while the key is paused.
+    wake_at = models.FloatField(null=True)
+    # When a worker of other queues last kept a slot free for them
+    kept_at = models.FloatField(default=0)
+
+    class Meta(EngineModel.Meta):
+        indexes = [
+            models.Index(fields=["key"], name="workflow_backlog_key"),
+            models.Index(fields=["lane", "queue", "wake_at"], name="workflow_backlog_wake"),
+        ]
+
+    def __str__(self) -> str:
+        return self.key
+
+
+class EngineMap(EngineModel):
+    # How the ids of its children begin
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    run = models.CharField(max_length=ID_LENGTH)
+    # The fields of its StepAddress
+    step = JSONText(default=list)
+    # What each child starts with: its address, its settings, and the rest of its options
+    url = models.TextField()
+    depth = models.IntegerField()
+    settings = SettingsText()
+    options = JSONText(default=dict)
+
+    parallelism = models.IntegerField()
+    total = models.IntegerField()
+    started = models.IntegerField(default=0)
+    done = models.IntegerField(default=0)
+    # Of the results so far
+    size = models.BigIntegerField(default=0)
+
+    class Meta(EngineModel.Meta):
+        indexes = [models.Index(fields=["run"], name="workflow_map_run")]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def room(self) -> int:
+        """How many more children may start now."""
+        return min(self.total, self.done + self.parallelism) - self.started
+
+    def child_id(self, position: int) -> str:
+        return f"{self.id}_{position}"
+
+
+class EngineMapItem(EngineModel):
+    # The child's run id
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    map = models.CharField(max_length=ID_LENGTH)
+    position = models.IntegerField()
+    is_done = models.BooleanField(default=False)
+    # JSON: the child's payload and, once it is done, how it ended
+    value = models.TextField()
+
+    class Meta(EngineModel.Meta):
+        indexes = [models.Index(fields=["map"], name="workflow_map_item")]
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class EngineGuard(EngineModel):
+    """The lock under which triggers decide whether a run starts: one for a debounce key or a unique id."""
+
+    # A digest
+    id = models.CharField(primary_key=True, max_length=64)
+    locked_at = models.FloatField()
+    # The run that a debounce key has made last, and when that must start however busy the key is
+    run = models.CharField(max_length=ID_LENGTH, default="")
+    latest_start = models.FloatField(null=True)
+
+    def __str__(self) -> str:
+        return self.id
+
+    @staticmethod
+    def lock(names: list[str], now: float) -> list[str]:
+        """Returns their ids. One statement makes the rows that are missing, and locks the others."""
+        ids = sorted({hashlib.sha256(name.encode()).hexdigest() for name in names})
+        EngineGuard.objects.upsert([EngineGuard(id=each, locked_at=now) for each in ids], ["locked_at"])
+        return ids

@@ -8,8 +8,7 @@ from django.db import models
 from django.utils.timezone import get_default_timezone
 from django.utils.translation import gettext_lazy as _
 
-from ..codecs.chain import show
-from ..codecs.outputs import open_output
+from ..codecs.chain import open_output, show
 from ..host import clock
 from ..protocol.values import decode
 from .base import AppModel, JSONText

@@ -1,7 +1,9 @@
 """A run's history: the entries as they travel, and the steps that they record."""
 
+import threading
 from base64 import b64encode
 from binascii import a2b_base64
+from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -269,3 +271,36 @@ def requested_step(entry: Entry) -> int | None:
     fields = _read_json(entry) if entry.call_type == STEP_CONFIG else None
     target = fields.get("targetStep") if isinstance(fields, dict) else None
     return target if type(target) is int else None
+
+
+class Kept(NamedTuple):
+    history: History
+    size: int
+    # For one that came over HTTP: how a body that continues it begins
+    beginning: bytes = b""
+
+
+class RecentHistories:
+    """Whoever has taken a history may extend it. The oldest go when there is no room, but never the last."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._lock = threading.Lock()
+        self._kept: OrderedDict[str, Kept] = OrderedDict()
+        self._room = max_bytes
+
+    def take(self, run: str) -> Kept | None:
+        with self._lock:
+            return self._remove(run)
+
+    def keep(self, run: str, kept: Kept) -> None:
+        with self._lock:
+            self._remove(run)
+            self._kept[run] = kept
+            self._room -= kept.size
+            while self._room < 0 and len(self._kept) > 1:
+                self._remove(next(iter(self._kept)))
+
+    def _remove(self, run: str) -> Kept | None:
+        if kept := self._kept.pop(run, None):
+            self._room += kept.size
+        return kept

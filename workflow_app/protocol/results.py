@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ..exceptions import Canceling
+from ..exceptions import Canceling, ProtocolError
 from . import values
+from .history import from_base64
 
 _FAILED = "$stepFailed"
 _FAILED_PREFIX = f'{{"{_FAILED}":'
@@ -11,6 +12,9 @@ _FAILED_PREFIX = f'{{"{_FAILED}":'
 CANCELED = values.dumps({_FAILED: {"type": "Canceled", "message": "The run was canceled.", "cancel": True}})
 # Ends the error of a run that cannot be resumed. It is in the text, which every broker keeps.
 UNDONE = " Its saga was undone, so the run can be restarted, but not resumed."
+
+
+_TEXT_FIELDS = ("method", "proto", "host", "url")
 
 
 def write_value(text: str) -> str:
@@ -41,3 +45,25 @@ def count_children(ends: Any) -> dict[str, int]:
     ends = [each for each in ends if isinstance(each, dict)] if isinstance(ends, list) else []
     failed, canceled = (sum(bool(each.get(name)) for each in ends) for name in ("isFailed", "isCanceled"))
     return {"succeeded": len(ends) - failed - canceled, "failed": failed, "canceled": canceled}
+
+
+def read_request(data: bytes) -> dict[str, Any] | None:
+    """The request's fields, if the event's data is a broker's description of one."""
+    fields = values.decode(data) if data.startswith(b"{") else None
+    if not (isinstance(fields, dict) and all(isinstance(fields.get(name), str) for name in _TEXT_FIELDS)):
+        return None
+    try:
+        from_base64(fields.get("body") or "")
+    except ProtocolError:
+        return None
+    return fields if isinstance(fields.get("header") or {}, dict) else None
+
+
+def write_event_data(text: str) -> bytes:
+    """A user's JSON as event data. A space keeps data that looks like a request data."""
+    data = text.encode()
+    return b" " + data if read_request(data) else data
+
+
+def read_event_data(data: bytes) -> bytes:
+    return data[1:] if data.startswith(b" ") and read_request(data[1:]) else data

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from . import expressions
 from . import headers as h
+from . import retries
 from .durations import Duration, format_duration, to_seconds
 from .errors import BadArgument
 from .names import Key, check_token
@@ -134,7 +134,7 @@ class StepSettings:
                 )
             object.__setattr__(self, "retry_delay", self.retry_delay.strip() or None)
             if self.retry_delay:
-                expressions.parse(self.retry_delay)
+                retries.parse_expression(self.retry_delay)
 
     def __bool__(self) -> bool:
         return self is not NO_SETTINGS and bool(self.given)

@@ -1,27 +1,107 @@
-"""Runs as the commands show them: the broker's word, with what the records add to it."""
+"""Runs as the commands show them: the broker's word with what the records add, and the overdue ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from itertools import islice
 
-from ..brokers.features import Feature
-from ..brokers.results import RunLog
-from ..brokers.sending import BATCH_LENGTH
+from django.db.models import Exists, Max, OuterRef, Q, QuerySet
+
 from ..client import Client
+from ..client.reasons import Reasons
+from ..client.sending import BATCH_LENGTH
 from ..conf import conf
 from ..exceptions import RunNotFound
-from ..host import targets
-from ..host.chunks import chunks
-from ..models import WorkflowRun
-from ..models.records import LIVE_STATES
+from ..execution.broker import Feature
+from ..execution.listings import RunLog
+from ..host import clock, targets
+from ..host.database import chunks
+from ..models import EngineMessage, EngineRun, WorkflowRun
+from ..models.records import LIVE_STATES, to_datetime
 from ..protocol.names import full_run_id
-from ..reporting.reports import RunState
-from .overdue import GRACE, Overdue, Watchdog
+from ..protocol.reports import RunState
+from .redaction import without_credentials
 from .refresh import reconcile, refresh
-from .showing import without_credentials
+
+# Seconds that a delivery may be late
+GRACE = 60.0
+
 
 # A log holds its run's whole history, so few are read at a time.
 PAGE_SIZE = 25
+
+
+@dataclass(frozen=True)
+class Overdue:
+    since: datetime
+    # As Reasons.holdup gives it
+    cause: str
+    reason: str
+
+    @property
+    def lateness(self) -> timedelta:
+        return to_datetime(clock.now()) - self.since
+
+
+class Watchdog:
+    """Looks at runs as they are now. It asks the broker only if it must."""
+
+    def __init__(self, grace: float = GRACE) -> None:
+        self._cutoff = clock.now() - grace
+        self.reasons = Reasons()
+
+    def overdue(self, runs: QuerySet[WorkflowRun]) -> QuerySet[WorkflowRun]:
+        cutoff = to_datetime(self._cutoff)
+        children = WorkflowRun.objects.filter(parent=OuterRef("pk"))
+        # A run that waits for a child has no due time until the child has ended.
+        is_late = Q(due_at__lt=cutoff) | Q(
+            Exists(children),
+            ~Exists(children.exclude(ended_at__lt=cutoff)),
+            state=WorkflowRun.State.WAITING,
+            due_at__isnull=True,
+        )
+        if Feature.LOCAL_RUNS.is_active:
+            is_late |= Q(run_id__in=self.late_on_engine())
+        return runs.filter(is_late, state__in=LIVE_STATES)
+
+    def late_on_engine(self) -> "QuerySet[EngineRun, str]":
+        """The ids of the runs with a late message. Records miss an event that no worker has delivered."""
+        runs = EngineRun.objects.filter(id__in=self._late_messages().values("run"))
+        return runs.filter(ended_at__isnull=True, is_plain=False).values_list("run_id", flat=True)
+
+    def examine(self, runs: Iterable[WorkflowRun]) -> dict[str, Overdue]:
+        """Those that are overdue, by run id. The runs need not be saved."""
+        live = [run for run in runs if run.state in LIVE_STATES]
+        messages = self._messages_of(live) if Feature.LOCAL_RUNS.is_active else {}
+        waiting = [run.pk for run in live if run.pk and run.state == WorkflowRun.State.WAITING]
+        ends = self._ends_of_children(waiting)
+        found = {}
+        for run in live:
+            message = messages.get(run.run_id)
+            due = to_datetime(message.due) if message else run.due_at or ends.get(run.pk)
+            if due and due < to_datetime(self._cutoff):
+                found[run.run_id] = Overdue(due, *self.reasons.holdup(run, message))
+        return found
+
+    def _late_messages(self) -> QuerySet[EngineMessage]:
+        state = EngineMessage.State
+        # A leased message is due when its lease runs out, so a step that is still running is not late.
+        return EngineMessage.objects.filter(
+            state__in=[state.READY, state.QUEUED, state.LEASED], due__lt=self._cutoff
+        )
+
+    def _messages_of(self, runs: list[WorkflowRun]) -> dict[str, EngineMessage]:
+        """Each run's oldest late message."""
+        live = EngineRun.objects.filter(run_id__in=[run.run_id for run in runs], ended_at__isnull=True)
+        run_ids = dict(live.values_list("id", "run_id"))
+        late = self._late_messages().filter(run__in=run_ids).order_by("-due")
+        return {run_ids[message.run]: message for message in late.defer("details", "errors")}
+
+    def _ends_of_children(self, pks: list[int]) -> dict[int, datetime]:
+        """When the last child of each run ended, if all of them have."""
+        children = WorkflowRun.objects.filter(parent__in=pks)
+        done = children.exclude(parent__in=children.filter(ended_at__isnull=True).values("parent"))
+        return dict(done.values_list("parent").annotate(Max("ended_at")))
 
 
 @dataclass(frozen=True)

@@ -3,28 +3,52 @@
 Each stage keeps what the one before has kept, so an interrupted prune harms no run that can go on.
 """
 
+import re
+from binascii import a2b_base64
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from itertools import chain
 
+from django.apps import apps
+from django.db import models, reset_queries
 from django.db.models import Q, QuerySet
 
-from ..brokers.features import Feature
+from ..client import Client
+from ..codecs import files
 from ..conf import conf
 from ..engine import pruning as engine
-from ..engine.pruning import Retention, batches
+from ..engine.pruning import Retention, batches, has_tables, spread
+from ..execution.broker import Feature, get_broker
+from ..execution.listings import FailedRun, RunFilter
 from ..host import clock
-from ..host.database import writing
-from ..models import Receipt, RunProgress, WorkflowRun
-from ..models.records import to_datetime
+from ..host.database import chunks, writing
+from ..models import EngineEntry, Receipt, RecordedEntry, RunProgress, WorkflowRun
+from ..models.records import LIVE_STATES, to_datetime
 from ..protocol.durations import Duration, to_seconds
-from .holds import FIELDS, QStashHolds
-from .stored_files import StoredFiles
+from ..protocol.reports import RunState
 
 # A receipt is a namesake's only if it is older than a run by more than two hosts' clocks can differ.
 CLOCK_SKEW = 3600
+
+
+FIELDS = (
+    *("run_id", "created_ms", "first_message_id", "parent", "origin"),
+    *("state", "created_at", "ended_at", "due_at"),
+)
+# A record that says live may have missed a failure.
+_MAYBE_FAILED = (WorkflowRun.State.FAILED, *LIVE_STATES)
+_FINAL = {RunState.SUCCEEDED, RunState.CANCELED}
+_IDS_PER_REQUEST = 50
+
+
+BATCH_LENGTH = 200
+
+# No shorter one could hold a reference.
+_BASE64 = re.compile("[A-Za-z0-9+/]{180,}={0,2}")
 
 
 def prune(
@@ -148,3 +172,175 @@ def _delete_records(pks: list[int]) -> None:
         records.filter(id__in=pks).only("id").delete()
         records.filter(parent__in=pks).update(parent=None)
         records.filter(origin__in=pks).update(origin=None)
+
+
+class QStashHolds:
+    def __init__(self, retention: Retention) -> None:
+        self._cutoff = to_datetime(retention.cutoff)
+        self._include_resumable = retention.include_resumable
+        self._broker = get_broker()
+
+    def held(self, records: Sequence[WorkflowRun]) -> set[int]:
+        """The records of runs that may go on, of their descendants, and of the runs that they continue."""
+        # Asked first: a run that is resumed after this is still listed, and one before has its successor.
+        failures = self._failures([record for record in records if record.state in _MAYBE_FAILED])
+        family = _family(records)
+        failures |= self._failures([r for r in family if r.state in _MAYBE_FAILED and r not in records])
+        going_on = [record.pk for record in family if self._may_go_on(record, record.pk in failures)]
+        return spread(going_on, _holders(family))
+
+    def give_up(self, records: Sequence[WorkflowRun]) -> None:
+        failures = self._failures([record for record in records if record.state in _MAYBE_FAILED])
+        held = self.held(records) if failures else set()
+        for dlq_ids in chunks(
+            [dlq_id for pk, dlq_id in failures.items() if pk not in held], _IDS_PER_REQUEST
+        ):
+            self._broker.discard(dlq_ids)
+
+    def held_without_record(self, run_ids: Collection[str]) -> set[str]:
+        """Only the records link a failed run to its successor. Without them, any open run may be that."""
+        states = defaultdict(set)
+        for some in chunks(sorted(run_ids), _IDS_PER_REQUEST):
+            for log in Client().logs(some):
+                states[log.run_id].add(log.state)
+        unsure = {run_id for run_id in run_ids if not states[run_id] or states[run_id] - _FINAL}
+        if not unsure or self._has_open_runs:
+            return unsure
+        # A run can outlive its log.
+        return {run_id for run_id in unsure if self._broker.history(run_id)}
+
+    def _may_go_on(self, record: WorkflowRun, is_resumable: bool) -> bool:
+        if record.state not in _MAYBE_FAILED:
+            return False
+        if (record.ended_at or record.due_at or record.created_at) >= self._cutoff:
+            return True
+        if is_resumable:
+            return not self._include_resumable
+        # A record that has long been overdue may have missed its run's end.
+        return not record.has_ended and self._broker.history(record.run_id) is not None
+
+    def _failures(self, records: Sequence[WorkflowRun]) -> dict[int, str]:
+        """The id under which QStash can resume each of these runs, if it can."""
+        listed = defaultdict(list)
+        for run_ids in chunks(sorted({record.run_id for record in records}), _IDS_PER_REQUEST):
+            for run in Client().failed(run_ids):
+                listed[run.run_id].append(run)
+        return {r.pk: run.dlq_id for r in records for run in listed[r.run_id] if is_same(run, r)}
+
+    @cached_property
+    def _has_open_runs(self) -> bool:
+        client, ours = Client(), f"{conf.base_url}/"
+        return any(run.url.startswith(ours) for run in client.failed()) or any(
+            log.url.startswith(ours) for log in client.logs(state=RunState.RUNNING)
+        )
+
+
+def is_same(run: FailedRun, record: WorkflowRun) -> bool:
+    return not (run.created_at and record.created_ms) or run.address.created_ms == record.created_ms
+
+
+def _family(records: Sequence[WorkflowRun]) -> list[WorkflowRun]:
+    """The records with their ancestors and successors."""
+    family: dict[int, WorkflowRun] = {}
+    rows, added = WorkflowRun.objects.only(*FIELDS), list(records)
+    while added:
+        family.update((record.pk, record) for record in added)
+        failed = [record for record in added if record.state in _MAYBE_FAILED]
+        parents = [record.parent_id for record in added if record.parent_id]
+        # A run that was resumed in QStash's console has no origin. If it shares receipts, it shares this.
+        first_ids = [record.first_message_id for record in failed if record.first_message_id]
+        found = [
+            *rows.filter(Q(id__in=parents) | Q(origin__in=failed)),
+            *rows.filter(state__in=_MAYBE_FAILED, first_message_id__in=first_ids),
+        ]
+        added = [record for record in found if record.pk not in family]
+    return list(family.values())
+
+
+def _holders(family: Sequence[WorkflowRun]) -> dict[int, list[int]]:
+    """Each record's parent and successors."""
+    successors, lines = defaultdict(list), defaultdict(list)
+    for record in family:
+        successors[record.origin_id].append(record.pk)
+        if record.first_message_id:
+            lines[record.first_message_id].append(record.pk)
+    return {r.pk: [r.parent_id or 0, *successors[r.pk], *lines[r.first_message_id or ""]] for r in family}
+
+
+# Deletes the files of large values that nothing refers to any more.
+#
+# A reference is copied to wherever its value goes: to a parent, a rerun, the outbox or a waiter. So no list
+# of owners is kept, and the tables are searched instead.
+
+
+class StoredFiles:
+    """Made before anything is pruned, so that it knows which files the pruned runs had."""
+
+    def __init__(self, retention: Retention) -> None:
+        self._retention = retention
+        # Without records, nothing lists every run that QStash still has.
+        self._files = sorted(files.listing()) if Feature.LOCAL_RUNS.is_active or conf.RECORD else []
+        self._published = _in_use() if self._files else set()
+
+    def prune(self) -> Iterator[int]:
+        if not self._files:
+            return
+        in_use = self._published if self._retention.dry_run else _in_use()
+        for name, path in self._files:
+            if name not in in_use and self._is_spent(name, path):
+                if not self._retention.dry_run:
+                    files.storage().delete(path)
+                yield 1
+
+    def _is_spent(self, name: str, path: str) -> bool:
+        # One that nothing has referred to may belong to an attempt or a transaction that is still going.
+        before = min(self._retention.cutoff, clock.now() - conf.DELIVERY_TIMEOUT)
+        if name.startswith("event") and not Feature.LOCAL_RUNS.is_active:
+            # QStash keeps an event for a run that has not waited yet, and does not list it.
+            oldest = WorkflowRun.objects.order_by("created_at").values_list("created_at", flat=True).first()
+            before = min(before, oldest.timestamp()) if oldest else before
+        elif name in self._published:
+            return True
+        try:
+            return files.storage().get_modified_time(path).timestamp() < before
+        except Exception as error:
+            if files.is_missing(path, error):  # another prune was quicker
+                return False
+            raise
+
+
+def _in_use() -> set[str]:
+    # A reference moves from the other tables into a history or a run's record, so those are searched last.
+    tables = sorted(
+        apps.get_app_config("workflow_app").get_models(),
+        key=lambda model: model in (EngineEntry, RecordedEntry, WorkflowRun),
+    )
+    names = {name for model in tables for text in _texts(model) for name in _names_in(text)}
+    if not Feature.LOCAL_RUNS.is_active:  # the records are only a cache
+        for state in (RunState.RUNNING, RunState.FAILED):
+            for log in get_broker().logs(RunFilter(state=state)):
+                stored = [log.stored_payload, *(step.entry.out or "" for step in log.steps)]
+                names.update(name for text in stored for name in _names_in(text))
+    return names
+
+
+def _texts(model: type[models.Model]) -> Iterator[str]:
+    columns = [
+        f.name for f in model._meta.concrete_fields if isinstance(f, models.TextField | models.JSONField)
+    ]
+    if not columns or (model._meta.required_db_features and not has_tables()):
+        return
+    rows = model._default_manager.order_by("pk").values_list("pk", *columns)
+    batch = list(rows[:BATCH_LENGTH])
+    while batch:
+        yield from (str(value) for row in batch for value in row[1:])
+        reset_queries()
+        batch = list(rows.filter(pk__gt=batch[-1][0])[:BATCH_LENGTH])
+
+
+def _names_in(text: str) -> Iterator[str]:
+    """An entry is in base64, and an event's data inside it is so again."""
+    yield from files.NAME.findall(text)
+    for encoded in _BASE64.findall(text):
+        with suppress(ValueError):
+            yield from _names_in(a2b_base64(encoded).decode())

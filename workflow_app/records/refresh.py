@@ -9,23 +9,21 @@ from datetime import datetime
 from django.db import DatabaseError
 from django.utils.translation import gettext as _
 
-from ..brokers import get_broker
-from ..brokers.features import Feature
-from ..brokers.results import RunLog
 from ..client import Client
-from ..codecs import texts
+from ..codecs import encryption
 from ..conf import conf
+from ..execution.broker import Feature, get_broker
+from ..execution.listings import RunLog
 from ..host import clock, targets
 from ..host.database import writing
 from ..models import RunStep, WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
 from ..protocol.history import WAIT, WAIT_FOR_WEBHOOK, to_base64
 from ..protocol.messages import RunAddress
+from ..protocol.reports import RunEnded, RunQueued, RunState
 from ..protocol.values import storable
-from ..reporting.reports import RunEnded, RunQueued, RunState
-from .identity import Identity
 from .updates import RunUpdate
-from .writer import write
+from .writer import Identity, write
 
 logger = logging.getLogger("workflow_app")
 
@@ -179,4 +177,4 @@ def _queued(log: RunLog) -> RunQueued:
 def _ending(log: RunLog) -> RunEnded:
     at = log.ended_at.timestamp() if log.ended_at else clock.now()
     result = None if log.result is None else storable(log.stored_result)
-    return RunEnded(log.address, at, log.state, result, texts.seal_error(log.error or ""))
+    return RunEnded(log.address, at, log.state, result, encryption.seal_error(log.error or ""))

@@ -16,12 +16,11 @@ from ..protocol import values, wire
 from ..protocol.decision import Decision
 from ..protocol.history import CALL, INVOKE, MAP, WAIT, WAIT_FOR_WEBHOOK, History, StepEntry, from_base64
 from ..protocol.messages import StepAddress
+from ..protocol.reports import DeliveryReport, StepReport
 from ..protocol.requests import Kind
-from ..protocol.results import count_children
+from ..protocol.results import count_children, read_request
 from ..protocol.settings import StepSettings, store_settings
 from ..protocol.values import storable
-from ..protocol.webhooks import read_request
-from ..reporting.reports import DeliveryReport, StepReport
 from .redaction import redact_callback, redact_entry, redact_step
 
 

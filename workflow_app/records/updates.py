@@ -4,7 +4,7 @@ Reports come late, twice and out of order. A history only grows, so its length s
 a run that has ended, or a step whose result is known, stays as it ended.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -13,23 +13,24 @@ from ..codecs import chain
 from ..conf import conf
 from ..exceptions import ProtocolError
 from ..host.sql import build
-from ..models import RunStep, WorkflowRun
+from ..models import Delivery, RunStep, WorkflowRun
 from ..models.records import to_datetime
-from ..protocol.callbacks import Callback
-from ..protocol.history import RUN, SLEEPS, StepEntry
-from ..protocol.requests import Kind, Request
-from ..protocol.results import is_failure
-from ..protocol.retries import retry_delay
-from ..protocol.values import storable
-from ..reporting.reports import (
+from ..protocol.history import RUN, SLEEPS, WAITS, StepEntry
+from ..protocol.reports import (
     DeliveryReport,
     RunEnded,
+    RunQueued,
     RunState,
     StepReport,
     StepStarted,
     StepState,
     live_state,
 )
+from ..protocol.requests import Kind, Request
+from ..protocol.results import is_failure
+from ..protocol.retries import retry_delay
+from ..protocol.values import storable
+from ..protocol.wire import Callback
 from .redaction import redact_output
 from .rows import step_output
 
@@ -39,6 +40,9 @@ Run, Step = WorkflowRun.State, RunStep.State
 TOO_LATE = "run-is-over"
 
 _WITH_THE_BROKER = (Step.SLEEPING, Step.WAITING)
+
+
+State = RunStep.State
 
 
 class RunUpdate:
@@ -326,3 +330,57 @@ def _busiest(steps: list[RunStep], run: WorkflowRun) -> RunStep:
 def _runs_key(request: Request) -> str:
     """The run's own flow-control key, which only a delivery without a step's settings shows."""
     return "" if request.marker else request.configuration.flow_key
+
+
+def carry_over(run: WorkflowRun, origin_id: int, queued: RunQueued) -> None:
+    """The caller has locked the run, and saves it."""
+    if run.has_ended:
+        return
+    steps = list(RunStep.objects.filter(run=origin_id, number__lte=queued.carried_steps))
+    # The history lacks a result that came after the end, so that step executes again.
+    late = Delivery.objects.filter(run=origin_id, outcome=TOO_LATE).values_list("step_number", flat=True)
+    update = _Resumed(run, RunStep.objects.filter(run=run.pk, ended_at__isnull=True))
+    update.inherit(steps, set(late), to_datetime(queued.at))
+    update.save_steps()
+
+
+class _Resumed(RunUpdate):
+    def inherit(self, steps: list[RunStep], late: set[int | None], at: datetime) -> None:
+        run, due_at = self.run, self.run.due_at
+        for group in _groups(steps):
+            done = {old.number for old in group if old.state == State.SUCCEEDED or old.output_json} - late
+            for old in group:
+                if old.number in done or (old.in_race and done):
+                    if step := self._copy(old, at):
+                        step.output_json = old.output_json
+                        self._close(step, old.state, at)
+                elif state := _with_the_broker(old):
+                    if (step := self._copy(old, at)) and step.state == State.QUEUED:
+                        step.state, step.due_at = state, old.due_at
+                elif old.group_size > 1 and (step := self._copy(old, at)):
+                    step.due_at = step.due_at or due_at
+        run.due_at = due_at
+        if self._open:
+            self._sum_up(None)
+
+    def _copy(self, old: RunStep, at: datetime) -> RunStep | None:
+        known = StepReport(old.number, old.name, old.kind, old.group_size, in_race=old.in_race)
+        known.subject, known.flow_key = old.subject, old.flow_key
+        return self._step(known, at)
+
+
+def _with_the_broker(step: RunStep) -> str | None:
+    """What it was doing when its run's failure cut it off, if that goes on without another delivery."""
+    if step.state != State.CANCELED:
+        return None
+    if step.kind in SLEEPS and step.due_at:
+        return State.SLEEPING
+    return State.WAITING if step.kind in WAITS and step.subject else None
+
+
+def _groups(steps: list[RunStep]) -> Iterator[list[RunStep]]:
+    start = 0
+    while start < len(steps):
+        end = start + steps[start].group_size
+        yield steps[start:end]
+        start = end

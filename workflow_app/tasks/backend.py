@@ -12,10 +12,11 @@ from django.dispatch import receiver
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
-from ..brokers.features import Feature
-from ..codecs import chain, texts
+from ..codecs import chain, encryption
 from ..conf import conf
 from ..exceptions import UnknownWorkflow, UnsupportedFeature, UsageError
+from ..execution.broker import Feature
+from ..execution.listeners import task_ended
 from ..host import targets
 from ..middleware import carrying
 from ..protocol.commands import StartRun
@@ -23,9 +24,8 @@ from ..protocol.errors import message_of
 from ..protocol.messages import RunAddress, Timing
 from ..protocol.names import check_token, new_run_id
 from ..protocol.options import RunOptions
+from ..protocol.reports import RunEnded
 from ..protocol.settings import StepSettings
-from ..reporting.listeners import task_ended
-from ..reporting.reports import RunEnded
 from .api import BaseTaskBackend, InvalidTask, Task, TaskResult, TaskResultStatus, normalize_json, signals
 
 _OPTIONS = ("retries", "retry_delay")
@@ -49,7 +49,7 @@ class WorkflowBackend(BaseTaskBackend):
 
     def enqueue(self, task: "Task[..., Any]", args: Any, kwargs: Any) -> "TaskResult[Any]":
         """Inside a transaction, the task exists only if that commits."""
-        from ..brokers.sending import start_runs
+        from ..client.sending import start_runs
 
         self.validate_task(task)
         Feature.TASKS.require()
@@ -68,7 +68,7 @@ class WorkflowBackend(BaseTaskBackend):
         if task.run_after:  # without USE_TZ it is naive, in the process's zone
             options = replace(options, timing=Timing(not_before=max(task.run_after.timestamp(), 0)))
         run = RunAddress(call.id, conf.base_url + targets.task_path(name))
-        start_runs([StartRun(run, body, texts.seal_options(carrying(options)), has_new_id=True)], None)
+        start_runs([StartRun(run, body, encryption.seal_options(carrying(options)), has_new_id=True)], None)
         result = call.result(TaskResultStatus.READY, timezone.now())
         signals.task_enqueued.send(type(self), task_result=result)
         return result

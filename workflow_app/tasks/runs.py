@@ -13,20 +13,20 @@ from typing import Any
 from django.conf import settings
 from django.db.models import OuterRef, Subquery
 
-from ..brokers.features import Feature
 from ..client import Client
-from ..codecs import chain, texts
+from ..codecs import chain, encryption
 from ..engine.store.formats import last_answer
 from ..engine.store.histories import to_entry
 from ..exceptions import RunCanceled, WorkflowError
 from ..execution import awaiting
+from ..execution.broker import Feature
 from ..execution.context import WorkflowContext
 from ..host import targets
 from ..host.stopping import Stop, current_stop
 from ..models import EngineEntry, EngineMessage, EngineRun
 from ..protocol.names import full_run_id
 from ..protocol.options import RunOptions
-from ..reporting.reports import RunEnded, RunState
+from ..protocol.reports import RunEnded, RunState
 from ..views import WorkflowView
 from .api import (
     TaskContext,
@@ -122,7 +122,7 @@ def load_result(result_id: object) -> "TaskResult[Any]":
     if run.state == RunState.CANCELED:
         result.errors.append(_error(RunCanceled, "It was canceled.\n"))
     elif run.state == RunState.FAILED and not (attempts and attempts[-1].get("traceback")):
-        result.errors.append(_error(WorkflowError, texts.reveal(f"{last_answer(run).error}\n")))
+        result.errors.append(_error(WorkflowError, encryption.reveal(f"{last_answer(run).error}\n")))
     return _returning(result, run.result) if run.state == RunState.SUCCEEDED else result
 
 
@@ -161,7 +161,7 @@ def _describe(
     for attempt in attempts:
         if traceback := attempt.get("traceback"):
             path = attempt["exception_class_path"]
-            errors.append(TaskError(exception_class_path=path, traceback=texts.reveal(traceback)))
+            errors.append(TaskError(exception_class_path=path, traceback=encryption.reveal(traceback)))
         elif attempt is not attempts[-1]:
             errors.append(_error(WorkflowError, _UNANSWERED))
     return call.result(

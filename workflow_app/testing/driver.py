@@ -9,19 +9,20 @@ from datetime import datetime, tzinfo
 from typing import Any
 from unittest import mock
 
-from ..codecs.texts import reveal
+from ..client import lineage
+from ..client.definitions import declared
+from ..client.status import Wait
+from ..codecs.encryption import reveal
 from ..conf import conf
 from ..engine.store.formats import last_answer
 from ..engine.worker.delivery import Delivered
 from ..engine.worker.ticker import Ticker
 from ..exceptions import WorkflowError
+from ..execution import listeners
 from ..host import clock
 from ..host.targets import workflow_name
-from ..models import EngineRun, lineage
-from ..reporting import listeners
-from ..reporting.reports import RunState
-from ..scheduling.definitions import declared
-from ..status.waiting import Wait
+from ..models import EngineRun
+from ..protocol.reports import RunState
 from .errors import WorkflowTestError
 from .journal import Journal
 from .stubs import Stubs

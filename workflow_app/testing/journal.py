@@ -12,8 +12,8 @@ from ..exceptions import Canceling, StepFailed, ValueUnavailable
 from ..execution.steps.base import Step as Declaration
 from ..models import EngineMessage, EngineRun
 from ..protocol.history import CALL, SLEEPS, StepEntry
+from ..protocol.reports import RunState, StepReport, StepState
 from ..protocol.settings import StepSettings
-from ..reporting.reports import RunState, StepReport, StepState
 
 
 @dataclass(frozen=True)

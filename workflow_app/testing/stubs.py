@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import steps
-from ..brokers.features import Feature
 from ..codecs import chain
 from ..conf import conf
+from ..execution.broker import Feature
 from ..execution.steps.base import Attempt, LocalStep, Step
 from ..execution.steps.call import call_out
-from ..execution.steps.map import Map
+from ..execution.steps.children import Map
 from ..protocol import values
-from ..protocol.callbacks import Callback, listed_headers
 from ..protocol.commands import Contender
 from ..protocol.history import NOTIFY, StepEntry, to_base64
+from ..protocol.wire import Callback, listed_headers
 from .errors import WorkflowTestError
 
 # What an error calls the value of a stub

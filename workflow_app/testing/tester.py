@@ -10,15 +10,15 @@ from django.test import RequestFactory, TestCase
 from ..client import Client
 from ..codecs import chain
 from ..conf import conf
-from ..engine.api import hooks
-from ..engine.runs.webhooks import OWNER
+from ..engine.api import operations
+from ..engine.runs.events import OWNER
 from ..engine.store.histories import load_history
 from ..host import targets
 from ..host.targets import Target, declared_type, workflow_name
 from ..models import EngineRun
 from ..protocol.durations import Duration, to_seconds, to_timestamp
 from ..protocol.names import Key, check_step_name, full_run_id
-from ..reporting.reports import RunState, live_state
+from ..protocol.reports import RunState, live_state
 from ..steps import Webhook
 from .driver import Driver
 from .errors import WorkflowTestError
@@ -158,7 +158,7 @@ class Run:
         request = RequestFactory().generic(
             method, webhook.url, as_body(body), "application/json", headers=dict(headers or {})
         )
-        response = hooks.webhook(request, OWNER, self.id, webhook.event_id)
+        response = operations.webhook(request, OWNER, self.id, webhook.event_id)
         if response.status_code != 200:
             raise WorkflowTestError(f"The webhook answered {response.status_code}: {response.text}")
         self._driver.drive()

@@ -8,15 +8,15 @@ from unittest import mock
 from urllib3.connectionpool import HTTPConnectionPool
 from urllib3.exceptions import HTTPError
 
-from ..brokers.base import Publisher
 from ..engine.queue.claims import Claim
 from ..engine.worker.delivery import Delivered, OnStart, carry
-from ..engine.worker.inline import InlineWorker
+from ..engine.worker.dispatcher import InlineWorker
+from ..execution.broker import Publisher
 from ..execution.steps.base import Step
 from ..host.targets import bare_url
 from ..models import EngineMessage
+from ..protocol.reports import DeliveryReport
 from ..protocol.requests import Kind, Request
-from ..reporting.reports import DeliveryReport
 from ..views import deliver
 from .errors import WorkflowTestError
 from .journal import Journal, called_step

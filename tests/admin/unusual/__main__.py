@@ -43,7 +43,7 @@ def walk():
 
     from workflow_app import WorkflowView
     from workflow_app.admin import WorkflowRunAdmin
-    from workflow_app.engine.worker.inline import InlineWorker
+    from workflow_app.engine.worker.dispatcher import InlineWorker
     from workflow_app.models import WorkflowRun
     from workflow_app.views import deliver
 

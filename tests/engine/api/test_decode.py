@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.protocol.strategies import damaged, step_settings, text, to_json, unless_refused, words
-from workflow_app.brokers.qstash import encode
 from workflow_app.engine.api import decode
 from workflow_app.engine.runs.lifecycle import Start
 from workflow_app.engine.store import formats
@@ -24,6 +23,7 @@ from workflow_app.protocol.commands import (
 from workflow_app.protocol.messages import RunAddress, StepAddress, Timing, step_fields
 from workflow_app.protocol.options import RunOptions
 from workflow_app.protocol.settings import NO_SETTINGS
+from workflow_app.qstash import encode
 
 URL = "https://shop.test/checkout/"
 RUN, PARENT = RunAddress("wfr_1", URL, None, 2), RunAddress("wfr_0", URL, 1000)

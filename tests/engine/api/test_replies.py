@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from tests.records.scenes import rationed, serve_checkout
-from workflow_app.brokers.qstash.replies import read_failed, read_flow_key, read_log
+from workflow_app.qstash.listings import read_failed, read_flow_key, read_log
 
 
 def fields(listed):

@@ -5,12 +5,12 @@ import pytest
 from tests.behaviour.helpers import GATED, Failures, Work, names, one_step
 from tests.support.third_party import serving
 from workflow_app import BrokerError, NonRetryableError, steps
-from workflow_app.brokers import get_broker
-from workflow_app.engine.worker.inline import InlineWorker
+from workflow_app.engine.worker.dispatcher import InlineWorker
+from workflow_app.execution.broker import get_broker
 from workflow_app.protocol import answers
 from workflow_app.protocol.commands import RequestSettings, SaveStep
 from workflow_app.protocol.messages import RunAddress
-from workflow_app.reporting.reports import DeliveryReport
+from workflow_app.protocol.reports import DeliveryReport
 from workflow_app.views import deliver
 
 STEP = b'{"stepId":1,"stepName":"again","stepType":"Run","concurrent":1}'

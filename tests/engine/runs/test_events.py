@@ -1,4 +1,4 @@
-from workflow_app.engine.store.ids import new_id
+from workflow_app.engine.store.formats import new_id
 from workflow_app.models import EngineEvent
 from workflow_app.protocol.history import to_base64
 

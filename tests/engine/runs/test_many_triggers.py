@@ -1,7 +1,7 @@
 """The runs of a large batch must be like those started singly."""
 
 from workflow_app import FlowControl
-from workflow_app.brokers import sending
+from workflow_app.client import sending
 from workflow_app.models import EngineEntry, EngineMessage, EngineRun, WorkflowRun
 
 MANY = 100

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from ...brokers.qstash.replies import STATE_NAMES
-from ...brokers.results import FlowKey, Json
+from ...execution.listings import FlowKey, Json
 from ...models import EngineEntry, EngineMessage, EngineRun
 from ...protocol import headers as h
-from ...protocol.callbacks import titled_headers
 from ...protocol.history import StepEntry
 from ...protocol.messages import step_fields
+from ...protocol.reports import RunState
 from ...protocol.retries import DEFAULT_RETRIES
-from ...reporting.reports import RunState
-from ..listings.steps import StoredRun, StoredStep, text
+from ...protocol.wire import titled_headers
+from ...qstash.listings import STATE_NAMES
+from ..listings import StoredRun, StoredStep, text
 
 State = EngineMessage.State
 

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 from ...conf import conf
+from ...exceptions import BrokerError
 from ...host import clock
 from ...host.sql import build
 from ...models import EngineBacklog, EngineKey, EngineLine, EngineMessage
 from ...models.engine import served_queues
+from ...protocol.commands import PinLimits, SetPaused
 from ...protocol.names import queue_key, workflow_key
 from ..store import lines as queries
 from ..store import messages
-from ..store.ids import new_id
+from ..store.formats import new_id
 from ..store.transaction import Transaction
 
 _FIELDS = ("parallelism", "rate", "period", "configured_at", "window_start", "window_count")
@@ -179,3 +182,22 @@ def close_gates(
     sql.insert(new)
     sql.update([backlog for backlog in changed if backlog.id not in emptied], ("wake_at", "kept_at"))
     sql.update([gate.key for gate in gates.values() if gate.has_changed], _FIELDS)
+
+
+def pause(transaction: Transaction, command: SetPaused) -> None:
+    _change_key(transaction, command.key, is_paused=command.is_paused)
+
+
+def pin(transaction: Transaction, command: PinLimits) -> None:
+    given = command.given or dict.fromkeys(("parallelism", "rate", "period"))
+    _change_key(transaction, command.key, **{f"pinned_{name}": limit for name, limit in given.items()})
+
+
+def _change_key(transaction: Transaction, key: str, **fields: Any) -> None:
+    gates = open_gates(transaction, [key])
+    if key not in gates:
+        raise BrokerError(f"The key {key} was being pruned. Try again.", 409)
+    vars(gates[key].key).update(fields)
+    EngineKey.objects.filter(key=key).update(**fields)
+    close_gates(transaction, gates)
+    transaction.has_work = True

@@ -10,7 +10,7 @@ from ...host.sql import SQL, build
 from ...models import EngineLine, EngineMessage, EngineRun
 from ...protocol.settings import DEFAULT_QUEUE
 from ..store import lines as queries
-from ..store.ids import new_id
+from ..store.formats import new_id
 from ..store.transaction import Transaction
 
 # More messages than this of one run and its children get a line of their own, beside their workflow's.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from enum import Enum
 from typing import Protocol
 
-from ...codecs import chain, texts
+from ...codecs import chain, encryption
 from ...conf import conf
 from ...exceptions import BrokerError
 from ...host.targets import is_task
@@ -13,14 +13,13 @@ from ...models import EngineMessage, EngineRun
 from ...protocol import answers, values
 from ...protocol import headers as h
 from ...protocol.answers import Answer, ErrorDetails
-from ...protocol.callbacks import answer_fields
 from ...protocol.commands import Buffered, Care, Control, EndRun, Publication, SaveStep, Wait
 from ...protocol.history import FROM_CALLBACK, STEP
+from ...protocol.reports import DeliveryReport, RunState, StepReport, StepState
 from ...protocol.requests import Request
 from ...protocol.retries import DEFAULT_RETRIES, retry_delay
 from ...protocol.settings import load_settings
-from ...protocol.wire import write_answer
-from ...reporting.reports import DeliveryReport, RunState, StepReport, StepState
+from ...protocol.wire import answer_fields, write_answer
 from ..store.transaction import Chore, Transaction
 from . import deadlines, events, intake, lifecycle, undoing
 
@@ -252,9 +251,9 @@ def _give_up(transaction: Transaction, run: EngineRun, message: EngineMessage, a
 
 def _note_error(transaction: Transaction, message: EngineMessage, answer: Answer) -> None:
     error = answer.error
-    text = error.message if error.message.startswith(texts.MARK) else error.message[:KEPT_ERROR_LENGTH]
+    text = error.message if error.message.startswith(encryption.MARK) else error.message[:KEPT_ERROR_LENGTH]
     if message.kind == Kind.CALL and transaction.runs[message.run].path:
-        text = texts.seal(text)  # it is the third party's answer
+        text = encryption.seal(text)  # it is the third party's answer
     noted = {
         "error": text,
         "status": answer.status,

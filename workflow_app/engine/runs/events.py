@@ -1,27 +1,39 @@
 """Waiters, and the events that wake them."""
 
+import hashlib
 from functools import partial
 
-from ...brokers.notifications import Nobody, Notified
-from ...brokers.results import Json, Waiter, moment
+from django.core.exceptions import ImproperlyConfigured
+from django.urls import NoReverseMatch, get_script_prefix, reverse
+
+from ...conf import NO_BASE_URL, conf
 from ...exceptions import BrokerError
+from ...execution.listings import Json, Nobody, Notified, Waiter, moment
 from ...models import EngineEvent, EngineMessage, EngineRun
 from ...protocol import values
 from ...protocol.answers import QUOTA_EXCEEDED
 from ...protocol.commands import Wait
-from ...protocol.history import STEP, from_base64, read_step, to_base64
+from ...protocol.history import CREATE_WEBHOOK, STEP, from_base64, read_step, to_base64
 from ...protocol.messages import step_fields
 from ...protocol.settings import NO_SETTINGS
 from ..store import messages, runs
-from ..store.ids import new_id
+from ..store.formats import new_id
+from ..store.histories import find_steps
 from ..store.transaction import Transaction
-from . import generations, winners
+from . import generations, races
 from .lifecycle import add_result
-from .repeats import KEY_PREFIX, is_repeat
 
 Kind = EngineMessage.Kind
 
 MAX_KEPT_EVENTS = 1000
+
+
+# No event id has a control character.
+KEY_PREFIX = "\t"
+
+
+# Stands where QStash has the account's id
+OWNER = "embedded"
 
 
 def wait(transaction: Transaction, run: EngineRun, waiter: Wait) -> None:
@@ -61,7 +73,7 @@ def _has_waited(transaction: Transaction, run: EngineRun, fields: Json) -> bool:
 
 
 def time_out(transaction: Transaction, run: EngineRun, message: EngineMessage) -> None:
-    if "race" in message.details and not winners.open_plans(transaction, run, message.details):
+    if "race" in message.details and not races.open_plans(transaction, run, message.details):
         return
     # The sender of an early event may have died between its commit and ``catch_up``.
     data = _take_kept(transaction, [run.run_id], message.event_id)
@@ -135,3 +147,47 @@ def _wake(transaction: Transaction, run: EngineRun, message: EngineMessage, data
 
 def to_waiter(run: EngineRun, message: EngineMessage) -> Waiter:
     return Waiter(run.run_id, run.url, moment(int(message.due) * 1000))
+
+
+# Knows an event that a run has had before, by its idempotency key.
+#
+# A key is kept as an event that nothing can wait for, so it goes wherever the run's kept events go.
+
+
+def is_repeat(transaction: Transaction, run_id: str, run: EngineRun | None, key: str | None) -> bool:
+    """Call it under the run's lock. Unless it is a repeat, the key is taken from now on."""
+    if key is None:
+        return False
+    owner = run.id if run else run_id
+    if EngineEvent.objects.filter(owner__in=[owner, run_id], event_id=KEY_PREFIX + key).exists():
+        return True
+    # A run that has not been triggered has no lock. Two senders then clash on this id.
+    digest = hashlib.sha1(f"{owner} {key}".encode(), usedforsecurity=False).hexdigest()
+    transaction.sql.insert([EngineEvent(digest, owner, KEY_PREFIX + key, "", transaction.now)])
+    if run:
+        transaction.change_run(run)
+    return False
+
+
+def webhook_url(run_id: str, event_id: str) -> str:
+    """Without ``BASE_URL`` only the path is known, which is all that a test client needs."""
+    try:
+        path = reverse("workflow_app:webhook", args=[OWNER, run_id, event_id])
+    except NoReverseMatch:
+        raise ImproperlyConfigured(
+            "Webhooks need the engine's URLs. "
+            'Add path("workflow/", include("workflow_app.urls")) to urlpatterns.'
+        ) from None
+    if conf.base_url == NO_BASE_URL:
+        return path
+    return f"{conf.base_url}/{path.removeprefix(get_script_prefix())}"
+
+
+def is_webhook(run_id: str, event_id: str) -> bool:
+    """The URL takes no token, so it must not be a way to send a run any other of its events."""
+    run = runs.last_resumed(EngineRun.objects.filter(run_id=run_id).order_by("created_ms").last())
+    if not (run and run.is_open):
+        return False
+    # Anyone may ask, so the rest of the history is not read.
+    created = (values.decode(step.out) for step in find_steps(run, CREATE_WEBHOOK))
+    return any(isinstance(fields, dict) and fields.get("eventId") == event_id for fields in created)

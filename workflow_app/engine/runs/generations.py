@@ -6,9 +6,9 @@ from ...models import EngineEvent, EngineMessage, EngineRun
 from ...protocol.commands import ContinueRun
 from ...protocol.history import CONTINUED
 from ...protocol.messages import RunAddress
-from ...reporting.reports import RunEnded, RunState
+from ...protocol.reports import RunEnded, RunState
 from ..store import runs
-from ..store.ids import new_id
+from ..store.formats import new_id
 from ..store.transaction import Transaction
 from . import deadlines, lifecycle
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ...brokers.base import Published
 from ...conf import conf
 from ...exceptions import BrokerError, InvalidValue
+from ...execution.broker import Published
 from ...models import EngineMessage, EngineRun
 from ...protocol import values
 from ...protocol.answers import QUOTA_EXCEEDED

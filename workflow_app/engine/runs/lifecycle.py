@@ -4,26 +4,25 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from ...brokers.base import Published
-from ...brokers.features import Feature
+from ...execution.broker import Feature, Published
 from ...host import targets
 from ...host.sql import build
 from ...models import EngineEntry, EngineEvent, EngineMessage, EngineRun
 from ...protocol import headers as h
 from ...protocol import values
 from ...protocol.answers import Answer
-from ...protocol.callbacks import answer_fields
 from ...protocol.commands import Care, ForeignStart, Invoker, Recipient, SendMessage, StartRun
 from ...protocol.history import STEP, Entry
 from ...protocol.messages import RunAddress, step_fields
 from ...protocol.options import RunOptions
+from ...protocol.reports import RunEnded, RunQueued, RunState
 from ...protocol.requests import Request
 from ...protocol.settings import StepSettings, load_settings
-from ...reporting.reports import RunEnded, RunQueued, RunState
+from ...protocol.wire import answer_fields
 from ..store import formats, runs
-from ..store.ids import new_id
+from ..store.formats import new_id
 from ..store.transaction import Chore, Transaction
-from . import deadlines, sealing, winners
+from . import deadlines, races, sealing
 
 Kind = EngineMessage.Kind
 Start = StartRun | SendMessage
@@ -252,7 +251,7 @@ def add_result(transaction: Transaction, run: EngineRun, fields: dict[str, Any])
         transaction.chores.append(Chore(Chore.ADVANCE, run, fields))
         return ""
     if "race" in fields:
-        return winners.decide(transaction, run, fields)
+        return races.decide(transaction, run, fields)
     entry = transaction.append(run, values.dumps(sealing.for_run(run, fields)).encode(), STEP)
     transaction.enqueue(run, Kind.DELIVERY, run.settings)
     return entry.message_id

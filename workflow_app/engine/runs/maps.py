@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from ...conf import conf
-from ...host.chunks import chunks
-from ...host.sql import build
+from ...host.database import chunks
+from ...host.sql import SQL, build
 from ...models import EngineMap, EngineMapItem, EngineRun, RunProgress
 from ...protocol import values
 from ...protocol.commands import Invoker, StartMap, StartRun
 from ...protocol.history import STEP
 from ...protocol.messages import RunAddress, StepAddress, plan_fields, step_fields
 from ...protocol.options import RunOptions
-from ..store import maps as queries
 from ..store.transaction import Chore, Transaction
 from . import lifecycle
 
@@ -52,7 +51,7 @@ def advance(transaction: Transaction, chores: list[Chore]) -> None:
     for chore in chores:
         by_map[chore.run, chore.details["owner"]].append(chore.details)
     for (run, map_id), news in by_map.items():
-        if row := queries.find(transaction.sql, map_id, run.id):
+        if row := _find(transaction.sql, map_id, run.id):
             ends = {row.child_id(each["item"]): each["out"] for each in reversed(news) if "item" in each}
             _keep_results(transaction, row, ends)
             if run.is_live and row.room:
@@ -68,7 +67,7 @@ def advance(transaction: Transaction, chores: list[Chore]) -> None:
 def abandon(transaction: Transaction, chores: list[Chore]) -> None:
     """These runs are canceled, and their maps' children go with them."""
     runs = {chore.run.id: chore.run for chore in chores}
-    for row in queries.of_runs(transaction.sql, set(runs)):
+    for row in _of_runs(transaction.sql, set(runs)):
         live = EngineMapItem.objects.filter(map=row.id, is_done=False, position__lt=row.started)
         for run_ids in chunks(list(live.values_list("id", flat=True)), BATCH_LENGTH):
             details = {"owner": row.id, "runIds": list(run_ids)}
@@ -89,7 +88,7 @@ def prune(run_pks: Collection[str]) -> None:
 
 def _keep_results(transaction: Transaction, row: EngineMap, ends: dict[str, str]) -> None:
     """A child that failed and was resumed ends twice. Its first end counts, as with ``invoke``."""
-    items = [item for item in queries.items(transaction.sql, list(ends), "is_done") if not item.is_done]
+    items = [item for item in _read_items(transaction.sql, list(ends), "is_done") if not item.is_done]
     for item in items:
         item.is_done, item.value = True, ends[item.id]
         row.done, row.size = row.done + 1, row.size + len(item.value)
@@ -99,7 +98,7 @@ def _keep_results(transaction: Transaction, row: EngineMap, ends: dict[str, str]
 def _start_batch(transaction: Transaction, run: EngineRun, row: EngineMap) -> None:
     positions = range(row.started, row.started + min(row.room, BATCH_LENGTH))
     row.started = positions.stop
-    items = queries.items(transaction.sql, [row.child_id(each) for each in positions], "position", "value")
+    items = _read_items(transaction.sql, [row.child_id(each) for each in positions], "position", "value")
     parent, step, options = run.address, StepAddress(*row.step), RunOptions(row.settings, **row.options)
     starts = [
         StartRun(
@@ -137,3 +136,18 @@ def _finish(transaction: Transaction, run: EngineRun, row: EngineMap) -> None:
 def _delete(map_ids: list[str]) -> None:
     EngineMapItem.objects.filter(map__in=map_ids).delete()
     EngineMap.objects.filter(id__in=map_ids).delete()
+
+
+def _find(sql: SQL, map_id: str, run_pk: str) -> EngineMap | None:
+    """``None`` once the map has ended, or has moved to the run that resumes this one."""
+    found = sql.select(EngineMap, "WHERE id = %s AND run = %s", map_id, run_pk)
+    return found[0] if found else None
+
+
+def _of_runs(sql: SQL, run_pks: set[str]) -> list[EngineMap]:
+    return sql.select(EngineMap, "WHERE run IN %s", run_pks)
+
+
+def _read_items(sql: SQL, ids: list[str], *fields: str) -> list[EngineMapItem]:
+    """With only their ids and those fields."""
+    return sql.select(EngineMapItem, "WHERE id IN %s", ids, only=("id", *fields)) if ids else []

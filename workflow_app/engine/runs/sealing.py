@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ...brokers.features import Feature
-from ...codecs import chain, texts
+from ...codecs import chain, encryption
 from ...exceptions import ValueUnavailable
+from ...execution.broker import Feature
 from ...host import targets
 from ...models import EngineRun
 from ...protocol.commands import StartRun
@@ -30,8 +30,8 @@ def admit_start(command: T) -> T:
     ):
         return command
     headers = command.options.headers
-    own = texts.seal_headers(
-        {name: value for name, value in users_own(headers).items() if not texts.is_sealed(value)}
+    own = encryption.seal_headers(
+        {name: value for name, value in users_own(headers).items() if not encryption.is_sealed(value)}
     )
     options = replace(command.options, headers={**headers, **own})
     return replace(command, body=chain.admit(command.body, "payload"), options=options)

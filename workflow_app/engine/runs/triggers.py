@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...brokers.base import Published
 from ...conf import conf
+from ...execution.broker import Published
 from ...host import clock, targets
 from ...models import EngineEntry, EngineGuard, EngineMessage, EngineRun
 from ...protocol.commands import StartRun
@@ -13,7 +13,7 @@ from ...protocol.durations import to_seconds
 from ...protocol.history import to_base64
 from ...protocol.messages import Timing
 from ...protocol.options import Debounce
-from ...reporting.reports import RunQueued
+from ...protocol.reports import RunQueued
 from ..store.transaction import Transaction
 from . import deadlines, lifecycle
 from .lifecycle import Start

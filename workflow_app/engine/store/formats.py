@@ -1,19 +1,25 @@
 """How the engine's rows keep commands and answers. Stored rows have these keys, so they stay."""
 
+import os
+import threading
+import time
 from typing import Any
 
 from ...models import EngineRun
 from ...protocol import headers as h
 from ...protocol import values
 from ...protocol.answers import Answer
-from ...protocol.callbacks import Callback
 from ...protocol.commands import HttpRequest, Recipient, SendCall
 from ...protocol.messages import RunAddress, StepAddress
 from ...protocol.options import RunOptions
 from ...protocol.settings import store_settings
-from ...protocol.wire import called_step_headers, depth_header, label_header, read_called_step
+from ...protocol.wire import Callback, called_step_headers, depth_header, label_header, read_called_step
 
 Json = dict[str, Any]
+
+
+_lock = threading.Lock()
+_last = 0
 
 
 def run_headers(run: RunAddress, options: RunOptions) -> h.Headers:
@@ -54,3 +60,11 @@ def write_recipient(recipient: Recipient | None) -> Json:
         return {}
     headers = {**h.forwarding(recipient.headers), **store_settings(recipient.settings)}
     return {"url": recipient.url, "headers": headers}
+
+
+def new_id(prefix: str = "") -> str:
+    """Unique, and in the order of creation: that keeps queues fair and indexes compact."""
+    global _last
+    with _lock:
+        _last = tick = max(_last + 1, time.time_ns() // 1000)
+    return f"{prefix}{tick:014x}{os.urandom(5).hex()}"

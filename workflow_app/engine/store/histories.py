@@ -12,8 +12,17 @@ from django.db.models.functions import Left
 from ...host.sql import SQL
 from ...models import EngineEntry, EngineRun
 from ...protocol import values
-from ...protocol.history import STEP, Entry, History, StepEntry, from_base64, read_step, to_base64
-from ...protocol.history_cache import Kept, RecentHistories
+from ...protocol.history import (
+    STEP,
+    Entry,
+    History,
+    Kept,
+    RecentHistories,
+    StepEntry,
+    from_base64,
+    read_step,
+    to_base64,
+)
 from . import runs
 
 CACHE_BYTES = 32 * 1024 * 1024

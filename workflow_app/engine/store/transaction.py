@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ...conf import conf
+from ...execution import listeners
 from ...host import clock, targets
 from ...host.database import idle_limit_statement, writing
 from ...host.sql import SQL, build
 from ...models import EngineEntry, EngineMessage, EngineRun
 from ...protocol.history import Entry, to_base64
 from ...protocol.names import MAX_NAME_LENGTH
+from ...protocol.reports import Report
 from ...protocol.settings import MAX_PRIORITY, StepSettings
-from ...reporting import listeners
-from ...reporting.reports import Report
 from . import messages, runs
-from .ids import new_id
+from .formats import new_id
 
 Kind, State = EngineMessage.Kind, EngineMessage.State
 

@@ -18,7 +18,7 @@ from ...protocol.history import STEP, STEP_CONFIG, Entry, to_base64
 from ..queue import limits
 from ..queue.claims import Claim
 from ..runs import intake
-from ..store.ids import new_id
+from ..store.formats import new_id
 from ..store.transaction import Transaction, begin
 from .delivery import Delivered
 

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from ...conf import conf
-from ...reporting import listeners
-from ...reporting.reports import Report, address_of
+from ...execution import listeners
+from ...protocol.reports import Report, address_of
 from .sessions import Session, Spares
 from .threads import Threads, in_new_context
 

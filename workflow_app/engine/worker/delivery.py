@@ -8,10 +8,10 @@ from typing import Protocol
 
 from django.conf import settings
 
-from ...brokers.base import Published, Publisher
-from ...codecs import chain, texts
+from ...codecs import chain, encryption
 from ...conf import conf
 from ...exceptions import DivergenceError, StepTimeout, UnknownWorkflow
+from ...execution.broker import Published, Publisher
 from ...host import clock, stopping
 from ...host.database import NotAttempted
 from ...host.targets import bare_url, is_task
@@ -22,16 +22,16 @@ from ...protocol.answers import Answer
 from ...protocol.commands import Buffered, Care, Control, EndRun, Publication, SaveStep, Wait
 from ...protocol.history import write_entries
 from ...protocol.messages import RunAddress
+from ...protocol.reports import DeliveryReport, StepStarted, StepState
 from ...protocol.requests import Kind as RequestKind
 from ...protocol.requests import Request
 from ...protocol.retries import DEFAULT_RETRIES
 from ...protocol.settings import StepSettings
-from ...reporting.reports import DeliveryReport, StepStarted, StepState
 from ..broker import Engine
 from ..queue.claims import Claim
 from ..runs import deadlines, intake
 from ..runs.attempts import Fault, cut_off
-from ..store.ids import new_id
+from ..store.formats import new_id
 from . import outbound
 
 logger = logging.getLogger("workflow_app")
@@ -267,7 +267,7 @@ def _send_as_it_is(claim: Claim) -> Answer:
     details, headers, body = claim.message.details, _plain_headers(claim), claim.history.own.data
     if claim.run.path:
         what = "The call's request"
-        headers, body = texts.open_headers(headers), chain.unwrap(body, what, None)
+        headers, body = encryption.open_headers(headers), chain.unwrap(body, what, None)
     return outbound.send(
         details["method"], details["url"], headers, body, timeout=details["timeout"], redirects=True
     )

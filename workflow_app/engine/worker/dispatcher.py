@@ -2,18 +2,21 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from django.db import OperationalError
 
 from ...conf import conf
+from ...execution import listeners
 from ...host import clock
 from ...host.database import LOCK_TIMEOUT, sqlstate
 from ...host.sql import SQL
 from ...models import EngineMessage
+from ...protocol.reports import SLOW_STEP, Report
 from ...protocol.settings import DEFAULT_QUEUE
-from ...reporting.reports import SLOW_STEP, Report
 from ..queue import claims, search
 from ..queue.claims import Claim, Claimer
 from ..queue.leases import Leases, new_worker_id
@@ -24,11 +27,15 @@ from ..store.histories import HistoryCache
 from ..store.messages import Scope
 from ..store.transaction import Busy, Transaction, begin
 from .advance import LONG_TURN, TURN, Advancer
-from .delivery import Delivered
+from .delivery import Deliver, Delivered, carry
+from .threads import in_new_context
 
 logger = logging.getLogger("workflow_app")
 
 Lane = EngineMessage.Lane
+
+
+_LANES = (EngineMessage.Lane.STEPS, EngineMessage.Lane.CALLS)
 
 
 class Batch(NamedTuple):
@@ -197,3 +204,27 @@ def _keep_taken(transaction: Transaction, slots: list[Claim]) -> None:
     for slot in slots:
         slot.message.due = transaction.now + conf.LEASE
     transaction.sql.insert([slot.message for slot in slots])
+
+
+class InlineWorker:
+    def __init__(self, deliver: Deliver) -> None:
+        self.dispatcher = Dispatcher()
+        self._deliver = deliver
+        # Kept here, so that a caller who stops iterating strands no lease
+        self._claimed: deque[Claim] = deque()
+
+    def next_due(self) -> float | None:
+        return clock.now() if self._claimed else self.dispatcher.next_due(dict.fromkeys(_LANES, 1))
+
+    def deliver_due(self) -> Iterator[Delivered]:
+        """Make every delivery that is due by the clock, and yield each once it is settled."""
+        while (due := self.next_due()) is not None and due <= clock.now():
+            if not self._claimed:
+                self._claimed += self.dispatcher.dispatch([], dict.fromkeys(_LANES, 1)).claims
+            while self._claimed:
+                delivered = in_new_context(partial(self.carry, self._claimed.popleft()))
+                in_new_context(partial(listeners.announce, self.dispatcher.dispatch([delivered], {}).reports))
+                yield delivered
+
+    def carry(self, claim: Claim) -> Delivered:
+        return carry(claim, self._deliver)

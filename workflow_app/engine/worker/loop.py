@@ -9,14 +9,14 @@ from contextlib import suppress
 
 from django.db import Error, InterfaceError, OperationalError, connections, reset_queries
 
-from ...brokers.features import Feature
+from ...client.definitions import declared
 from ...conf import conf
+from ...execution.broker import Feature
 from ...host import clock
 from ...host.database import connection, writing
 from ...models import EngineMessage
 from ...protocol import answers
 from ...protocol.values import printable
-from ...scheduling.definitions import declared
 from ..queue import wakeups
 from ..queue.claims import Claim
 from ..queue.search import Capacity

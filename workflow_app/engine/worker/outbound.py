@@ -3,8 +3,8 @@
 import requests
 import urllib3
 
-from ...brokers import http
 from ...conf import conf
+from ...host import http
 from ...host.targets import bare_url
 from ...protocol import headers as h
 from ...protocol.answers import Answer

@@ -18,7 +18,7 @@ from ...models import EngineMessage, EngineRun
 from ...protocol import answers
 from ...protocol.commands import Care, SaveStep
 from ...protocol.durations import format_duration
-from ...reporting.reports import SLOW_STEP, StepStarted
+from ...protocol.reports import SLOW_STEP, StepStarted
 from ..queue.claims import Claim
 from ..queue.search import Capacity
 from .delivery import Deliver, Delivered, carry, is_member

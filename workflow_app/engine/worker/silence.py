@@ -14,9 +14,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...conf import conf
+from ...execution.progress import Watcher
 from ...host.database import connection, pooler_mode
 from ...middleware import untraced
-from ...reporting.slow_steps import Watcher
 from . import forks
 
 logger = logging.getLogger("workflow_app")

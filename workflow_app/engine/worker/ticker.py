@@ -1,20 +1,24 @@
 """A worker's part in starting the schedules' runs. Every worker has one, and row locks pick among them."""
 
 import heapq
+import logging
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ...client import schedules
+from ...client.definitions import Definition
+from ...client.schedules import settle
 from ...host import clock
 from ...host.sql import SQL
-from ...models import WorkflowSchedule
-from ...reporting.reports import Report
-from ...scheduling import rows
-from ...scheduling.definitions import Definition
+from ...models import EngineRun, WorkflowSchedule
+from ...protocol.commands import StartRun
+from ...protocol.reports import Report
+from ...protocol.values import printable
 from ..queue import wakeups
-from ..runs.schedules import tick
-from ..store import schedules as queries
-from ..store.transaction import begin
+from ..runs import lifecycle
+from ..store import runs
+from ..store.transaction import Transaction, begin
 
 # Seconds between looks for a new schedule, or for the end of a run that ticks wait for
 POLL = 1.0
@@ -22,6 +26,27 @@ POLL = 1.0
 RETRY = 0.1
 # A worker that has not looked for so many seconds was out, and has missed the ticks in between.
 OUTAGE = 10.0
+
+
+logger = logging.getLogger("workflow_app")
+
+MAX_WAITING = 1000
+# Seconds before a schedule that a worker could not start is offered again
+MIN_BACKOFF, MAX_BACKOFF = 1, 600
+
+_CHANGED = ("definition", "settled_until", "due", "waiting", "first_waiting", "last_at", "last_run_id")
+
+
+SCHEDULES, RUNS = WorkflowSchedule._meta.db_table, EngineRun._meta.db_table
+BATCH_LENGTH = 100
+
+_BATCH = f"LIMIT {BATCH_LENGTH} FOR UPDATE SKIP LOCKED"
+# A waiting tick can start. Of declared schedules, only those that the worker's own code has count.
+_UNBLOCKED = (
+    "first_waiting IS NOT NULL AND NOT paused AND (name IN %s OR NOT is_declared) "
+    f"AND NOT EXISTS (SELECT 1 FROM {RUNS} WHERE run_id = last_run_id AND ended_at IS NULL) "
+    "ORDER BY first_waiting"
+)
 
 
 class Ticked(NamedTuple):
@@ -52,9 +77,9 @@ class Ticker:
     def next_due(self) -> float:
         """When there will be something to do, as far as is known now. It takes no lock."""
         if not self._is_declared:
-            rows.declare(self.declared)
+            schedules.declare(self.declared)
             self._upcoming, self._is_declared = sorted((-math.inf, name) for name in self.declared), True
-        due, is_unblocked = queries.next_due(SQL(), self._queueing)
+        due, is_unblocked = _next_due(SQL(), self._queueing)
         own = self._upcoming[0][0] if self._upcoming else math.inf
         return -math.inf if is_unblocked else min(own, math.inf if due is None else due)
 
@@ -68,14 +93,14 @@ class Ticker:
 
     def _tick(self, now: float) -> Ticked:
         own: list[str] = []
-        while self._upcoming and self._upcoming[0][0] <= now and len(own) < queries.BATCH_LENGTH:
+        while self._upcoming and self._upcoming[0][0] <= now and len(own) < BATCH_LENGTH:
             own.append(heapq.heappop(self._upcoming)[1])
         done: set[str] = set()
         try:
             with begin(waits=False) as transaction:
                 sql = transaction.sql
-                found = queries.lock_due(sql, now) + queries.lock_unblocked(sql, self._queueing)
-                locked = {row.name: row for row in found + (queries.lock_named(sql, own) if own else [])}
+                found = lock_due(sql, now) + lock_unblocked(sql, self._queueing)
+                locked = {row.name: row for row in found + (lock_named(sql, own) if own else [])}
                 started = tick(transaction, list(locked.values()), self.declared, self._awake_since)
             done = set(locked)
             if started:
@@ -91,3 +116,85 @@ class Ticker:
             # A row that is not locked but gone, as after a flush, has to be made again.
             self._is_declared = WorkflowSchedule.objects.filter(name__in=rest).count() == len(rest)
         return Ticked(started, transaction.reports)
+
+
+def tick(
+    transaction: Transaction,
+    rows: list[WorkflowSchedule],
+    declared: Mapping[str, Definition],
+    awake_since: float,
+) -> int:
+    """Start what these locked schedules owe, and return how many runs that is."""
+    now, live, starts = transaction.now, _live_runs(transaction, rows), []
+    for row in rows:
+        row.last_run_id = live.get(row.name, row.last_run_id)
+        try:
+            definition = declared[row.name] if row.is_declared else Definition.load(row.name, row.definition)
+            starts += _advance(row, definition, now, awake_since, is_busy=row.name in live)
+        except Exception as error:
+            # Most likely this worker lacks the workflow, and a newer one has it.
+            logger.warning("Schedule %s cannot start its run here: %s", row.name, printable(error))
+            late = (now - row.settled_until) / 100
+            row.due = None if row.is_declared else now + min(max(late, MIN_BACKOFF), MAX_BACKOFF)
+            row.first_waiting = None
+    if starts:
+        lifecycle.start(transaction, starts)
+    transaction.sql.update(rows, _CHANGED)
+    return len(starts)
+
+
+def _advance(
+    row: WorkflowSchedule, definition: Definition, now: float, awake_since: float, *, is_busy: bool
+) -> list[StartRun]:
+    """The row changes only once nothing can fail."""
+    if row.paused:
+        return []
+    waiting, newest = list(row.waiting), definition.ticks.latest(now)
+    if newest > row.settled_until:
+        if newest < awake_since and now - newest > definition.catch_up:
+            logger.warning(
+                "Schedule %s: a missed tick is dropped, since it is older than catch_up.", row.name
+            )
+        elif is_busy and (definition.overlap == "skip" or len(waiting) >= MAX_WAITING):
+            logger.info("Schedule %s: a tick is skipped, since run %s is live.", row.name, row.last_run_id)
+        else:
+            waiting.append(newest)
+    starts = []
+    if waiting and not (is_busy and definition.overlap == "queue"):
+        starts.append(definition.start(waiting[0]))
+        row.last_at, row.last_run_id = waiting.pop(0), starts[0].run.run_id
+    settle(row, definition, newest)
+    row.definition, row.waiting, row.first_waiting = definition.stored, waiting, min(waiting, default=None)
+    return starts
+
+
+def _live_runs(transaction: Transaction, rows: list[WorkflowSchedule]) -> dict[str, str]:
+    """For each schedule whose last run goes on, the id under which it does: a resumed run has a new one."""
+    run_ids = [row.last_run_id for row in rows if row.last_run_id]
+    latest = runs.latest(transaction.sql, run_ids) if run_ids else {}
+    live = {}
+    for row in rows:
+        run = runs.last_resumed(latest.get(row.last_run_id))
+        if run and run.is_live:
+            live[row.name] = run.run_id
+    return live
+
+
+def _next_due(sql: SQL, queueing: list[str]) -> tuple[float | None, bool]:
+    """When the next schedule that was made at run time is due, and whether a waiting tick can start."""
+    due = f"SELECT due FROM {SCHEDULES} WHERE due IS NOT NULL ORDER BY due LIMIT 1"
+    waiting = f"SELECT 1 FROM {SCHEDULES} WHERE {_UNBLOCKED} LIMIT 1"
+    [(at, unblocked)] = sql.read(f"SELECT ({due}), ({waiting})", queueing)
+    return at, bool(unblocked)
+
+
+def lock_due(sql: SQL, now: float) -> list[WorkflowSchedule]:
+    return sql.select(WorkflowSchedule, f"WHERE due <= %s ORDER BY due {_BATCH}", now)
+
+
+def lock_unblocked(sql: SQL, queueing: list[str]) -> list[WorkflowSchedule]:
+    return sql.select(WorkflowSchedule, f"WHERE {_UNBLOCKED} {_BATCH}", queueing)
+
+
+def lock_named(sql: SQL, names: list[str]) -> list[WorkflowSchedule]:
+    return sql.select(WorkflowSchedule, f"WHERE name IN %s {_BATCH}", names)

@@ -6,17 +6,23 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from django.db import Error, connections
+from django.db import Error, ProgrammingError, connections
 
-from ...brokers import outbox
+from ...client import sending
 from ...conf import conf
 from ...host.database import connection, writing
-from ...models import EngineWorker
+from ...models import EngineMessage, EngineWorker, Receipt
+from ...models.common import lease_number
 from . import silence
-from .orphans import end_orphaned_transactions
 from .pool import Pool
 
 logger = logging.getLogger("workflow_app")
+
+
+_MARKS = f"""
+    FROM pg_locks WHERE locktype = 'advisory' AND classid = '{Receipt._meta.db_table}'::regclass
+    AND objsubid = 2 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+"""
 
 
 class Upkeep:
@@ -38,7 +44,7 @@ class Upkeep:
         if connection().vendor == "postgresql":
             silence.cut_unanswered()
             end_orphaned_transactions()
-        if not self.is_sending and outbox.left(also_early=burst).exists():
+        if not self.is_sending and sending.left(also_early=burst).exists():
             # In a thread of its own, since it may have to wait for a run's lock
             self._sender = threading.Thread(target=self._send_outbox, args=(burst,), daemon=True)
             self._sender.start()
@@ -47,7 +53,7 @@ class Upkeep:
     def _send_outbox(self, also_early: bool) -> None:
         try:
             with suppress(Error), silence.own_connection():  # the loop reports a database that has failed
-                outbox.send_left(also_early=also_early, should_stop=self._should_stop)
+                sending.send_left(also_early=also_early, should_stop=self._should_stop)
         finally:
             connections.close_all()
             self._pool.wake()
@@ -62,3 +68,37 @@ class Upkeep:
         self._problem = problem
         if problem:
             logger.error("This worker needs a restart, which --processes would give it: %s.", problem)
+
+
+# Ends the transactions of ``atomic=True`` steps whose worker has lost its lease and cannot end them.
+#
+# PostgreSQL would keep such a transaction, with its receipt and its locks, until ``DELIVERY_TIMEOUT``.
+
+
+def end_orphaned_transactions() -> None:
+    with connection().cursor() as cursor:
+        cursor.execute(f"SELECT pid, objid::bigint {_MARKS}")
+        marks = cursor.fetchall()
+    if not marks:
+        return
+    # Read second, so that it has the lease of every transaction that was seen
+    leases = EngineMessage.objects.filter(state=EngineMessage.State.LEASED).values_list("lease", flat=True)
+    live = set(map(lease_number, leases))
+    if orphans := [pid for pid, number in marks if number not in live]:
+        try:
+            _end(orphans)
+        except ProgrammingError as error:
+            logger.warning("The transaction of a step that has lost its lease cannot be ended: %s", error)
+
+
+def _end(pids: list[int]) -> None:
+    with writing(idle_limit=conf.LEASE / 2), connection().cursor() as cursor:
+        cursor.execute("SET LOCAL ROLE NONE")  # a role that was assumed may not end the login's sessions
+        # The age spares a later transaction of the same session.
+        cursor.execute(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE pid = ANY(%s) AND xact_start < now() - %s * interval '1s'",
+            [pids, conf.LEASE],
+        )
+        for _ in cursor.fetchall():
+            logger.warning("Ended the transaction of an atomic step that has lost its lease.")

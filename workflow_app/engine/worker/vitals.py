@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ...host import targets
 from ...protocol.history import RUN
+from ...protocol.reports import DeliveryReport, Report, RunEnded
 from ...protocol.results import is_failure
-from ...reporting.reports import DeliveryReport, Report, RunEnded
 
 # The upper bounds of the steps' durations, in seconds
 BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 300, 900, 3600)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ...brokers.base import Publisher
-from ...brokers.features import usable
 from ...conf import conf
 from ...host.stopping import Stop
 from ...protocol import values
@@ -14,9 +12,10 @@ from ...protocol.commands import Contender
 from ...protocol.history import StepEntry
 from ...protocol.messages import AT_ONCE, RunAddress, StepAddress, Timing, step_fields
 from ...protocol.names import check_step_name
+from ...protocol.reports import StepReport
 from ...protocol.requests import Request
 from ...protocol.settings import NO_SETTINGS, StepSettings
-from ...reporting.reports import StepReport
+from ..broker import Publisher, usable
 
 T_co = TypeVar("T_co", covariant=True)
 

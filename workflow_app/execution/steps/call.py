@@ -7,20 +7,20 @@ from typing import Any
 from django.utils.datastructures import CaseInsensitiveMapping
 from django.utils.encoding import iri_to_uri
 
-from ...brokers.features import Feature, usable
-from ...codecs import chain, texts
+from ...codecs import chain, encryption
 from ...conf import conf
 from ...exceptions import InvalidValue
 from ...host import clock
 from ...host.targets import bare_url, local_path
 from ...protocol import headers as h
 from ...protocol import values
-from ...protocol.callbacks import Callback, listed_headers
 from ...protocol.commands import HttpRequest, Recipient, SendCall
 from ...protocol.durations import Duration, to_seconds
 from ...protocol.history import CALL, StepEntry
 from ...protocol.names import check_method, check_url
 from ...protocol.settings import Limits, StepSettings
+from ...protocol.wire import Callback, listed_headers
+from ..broker import Feature, usable
 from .base import Attempt, RemoteStep
 
 
@@ -71,7 +71,7 @@ class Call(RemoteStep[CallResult]):
         headers, body = self.headers, self._body()
         # The engine opens them as it sends. QStash could not.
         if Feature.WORKERS.is_active and local_path(attempt.run.url):
-            headers, body = texts.seal_headers(headers), chain.wrap(body, None)
+            headers, body = encryption.seal_headers(headers), chain.wrap(body, None)
         request = HttpRequest(self.method, self.url, headers, body, self.timeout or 0)
         attempt.broker.publish(
             [SendCall(attempt.run, attempt.step, request, limits, Recipient(attempt.run.url))]

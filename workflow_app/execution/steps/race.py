@@ -5,8 +5,8 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from ...brokers.features import Feature
 from ...exceptions import UsageError
+from ..broker import Feature
 from .base import WITHDRAWN, Step
 from .events import WaitStep
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from ...codecs import chain, texts
+from ...codecs import chain, encryption
 from ...exceptions import Canceling, NonRetryableError, RetryAfterError, StepFailed, StepTimeout, UsageError
 from ...protocol import errors, results, values
 from ...protocol.answers import ErrorDetails
@@ -13,8 +13,8 @@ from ...protocol.durations import Duration
 from ...protocol.history import RUN, StepEntry
 from ...protocol.options import SettingOptions
 from ...protocol.settings import NO_SETTINGS, StepSettings
-from ...reporting.log import log_spent
 from .. import around, awaiting
+from ..listeners import log_spent
 from .base import Attempt, LocalStep
 
 if TYPE_CHECKING:
@@ -169,12 +169,12 @@ def read_result(entry: StepEntry, returns: Any) -> Any:
         return values.decode(out)
     what = f"The result of step {entry.name!r}"
     if failure := results.read_failure(out):
-        raise StepFailed(entry.name, failure[0], texts.unseal(failure[1], what))
+        raise StepFailed(entry.name, failure[0], encryption.unseal(failure[1], what))
     return chain.read(out, what, None, returns)
 
 
 def write_failure(error: BaseException) -> str:
-    return results.write_failure(type(error).__name__, texts.seal(errors.message_of(error)))
+    return results.write_failure(type(error).__name__, encryption.seal(errors.message_of(error)))
 
 
 def _close(value: object) -> None:

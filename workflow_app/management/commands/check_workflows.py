@@ -5,9 +5,9 @@ from django.db import DatabaseError
 
 from ...exceptions import BrokerError
 from ...protocol import headers as h
-from ...replay.checking import Check, Finding, Findings, Verdict
-from ...replay.export import BadExport
-from ...replay.live import live_records
+from ...records.checking import Check, Finding, Findings, Verdict
+from ...records.export import BadExport
+from ...records.recordings import live_records
 from ..base import WorkflowCommand, add_missing_headers
 from ..inputs import find_exports, open_export
 

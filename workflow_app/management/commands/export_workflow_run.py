@@ -2,9 +2,8 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from ...replay.decrypting import decrypted
-from ...replay.export import write_export
-from ...replay.recordings import load_run
+from ...records.export import decrypted, write_export
+from ...records.recordings import load_run
 from ..base import WorkflowCommand
 
 

@@ -3,11 +3,11 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 
 from ...client import Client
+from ...client.reasons import not_woken
 from ...exceptions import BrokerError
 from ...protocol import values
 from ...protocol.names import full_run_id
-from ...reporting.reports import RunState
-from ...status.wording import not_woken
+from ...protocol.reports import RunState
 from ..base import WorkflowCommand, accept_any_order
 from ..inputs import parse_json
 

@@ -5,16 +5,15 @@ from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
-from ...codecs import chain, texts
+from ...codecs import chain, encryption
 from ...exceptions import DivergenceError
 from ...models import StepConfigDecision
 from ...protocol import headers as h
 from ...protocol.decision import Action
+from ...protocol.reports import DeliveryReport
 from ...protocol.requests import Kind
-from ...replay.recordings import RecordedDelivery, Recording, load_delivery, load_run
-from ...replay.replayer import NOT_YET_MADE, Replay, Treatment, replay
-from ...replay.wording import shorten, users_traceback, with_location
-from ...reporting.reports import DeliveryReport
+from ...records.recordings import RecordedDelivery, Recording, load_delivery, load_run
+from ...records.replay import NOT_YET_MADE, Replay, Treatment, replay, shorten, users_traceback, with_location
 from ..base import WorkflowCommand, add_missing_headers, argument, positive
 from ..inputs import open_export
 
@@ -129,7 +128,7 @@ def _outcome(replay: Replay, report: DeliveryReport) -> Iterator[Line]:
         yield "  found", error.found
     elif not report.answer.ok:
         label = "Diverges" if replay.diverges else "Raises"
-        yield label, shorten(texts.reveal(str(report.answer.error)), SHOWN_ERROR_LENGTH)
+        yield label, shorten(encryption.reveal(str(report.answer.error)), SHOWN_ERROR_LENGTH)
         if error:
             yield from (("", line) for line in users_traceback(error))
     for index, text in enumerate(replay.would_publish):
@@ -145,5 +144,7 @@ def _at_the_time(delivery: RecordedDelivery) -> str:
         parts.append(f"reached step {delivery.step_number}, {delivery.step_name!r}")
     if delivery.decision in StepConfigDecision.Action.values:
         parts.append(str(StepConfigDecision.Action(delivery.decision).label))
-    detail = shorten(texts.reveal(delivery.error), SHOWN_ERROR_LENGTH) or delivery.outcome.replace("-", " ")
+    detail = shorten(encryption.reveal(delivery.error), SHOWN_ERROR_LENGTH) or delivery.outcome.replace(
+        "-", " "
+    )
     return "; ".join([*parts, f"answered {delivery.status}" + (f", {detail}" if detail else "")])

@@ -5,11 +5,11 @@ from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
-from ...brokers.features import Feature
 from ...client import Client
 from ...exceptions import BrokerError, WorkflowError
+from ...execution.broker import Feature
 from ...protocol.names import full_run_id
-from ...reporting.reports import RunState
+from ...protocol.reports import RunState
 from ..base import BulkCommand
 
 

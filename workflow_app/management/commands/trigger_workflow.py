@@ -6,18 +6,18 @@ from typing import Any, cast
 from django.core.management.base import CommandError, CommandParser
 from django.db import connections
 
-from ...brokers.features import Feature
-from ...brokers.results import FailedAttempt, RunLog
 from ...client import Client
 from ...exceptions import BrokerError
+from ...execution.broker import Feature
+from ...execution.listings import FailedAttempt, RunLog
 from ...host import targets
 from ...host.database import connection, in_callers_transaction
 from ...protocol import values
 from ...protocol.durations import format_duration
 from ...protocol.names import RunId
 from ...protocol.options import Debounce
+from ...protocol.reports import RunState
 from ...protocol.settings import FlowControl
-from ...reporting.reports import RunState
 from ..base import DURATION, WorkflowCommand, accept_any_order, argument, header, moment
 from ..inputs import parse_json, read_payloads
 from ..watching import StepNews, watch

@@ -3,10 +3,8 @@ from typing import Any
 
 from django.core.management.base import CommandError, CommandParser
 
-from ...brokers.queues import Queue
-from ...brokers.results import FlowKey
-from ...client import Client
-from ...status import wording
+from ...client import Client, reasons
+from ...execution.listings import FlowKey, Queue
 from ..base import DURATION, WorkflowCommand, accept_any_order
 
 _TARGETS, _LIMITS = ("key", "queue", "workflow"), ("parallelism", "rate", "period")
@@ -80,13 +78,13 @@ class Command(WorkflowCommand):
 
 
 def _describe_key(key: FlowKey) -> str:
-    limits = wording.limits(key.parallelism, key.rate, key.period) or "no limit"
+    limits = reasons.limits(key.parallelism, key.rate, key.period) or "no limit"
     pinned = " (overridden)" if key.pinned else ""
     load = f"{key.running} running; {key.backlog} held back"
     return f"{key.key}: {'paused; ' * key.is_paused}{limits}{pinned}; {load}"
 
 
 def _describe_queue(queue: Queue) -> str:
-    age = f", the oldest for {wording.length(queue.age)}" if queue.backlog else ""
+    age = f", the oldest for {reasons.length(queue.age)}" if queue.backlog else ""
     workers = f"{queue.workers or 'no'} worker{'s' * (queue.workers > 1)}"
     return f"{queue.name}: {'paused; ' * queue.is_paused}{workers}; {queue.backlog} waiting{age}"

@@ -6,13 +6,12 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 from django.utils.text import Truncator
 
-from ...brokers import outbox
+from ...client import sending
+from ...client.reasons import length, local_time
+from ...client.status import of_log
 from ...models import WorkflowRun
 from ...models.records import to_datetime
-from ...records.listing import Listed, find_run, list_runs
-from ...records.overdue import GRACE
-from ...status.reading import of_log
-from ...status.wording import length, local_time
+from ...records.listing import GRACE, Listed, find_run, list_runs
 from ..base import COUNT, DURATION, WorkflowCommand
 from ..watching import preview
 
@@ -61,7 +60,7 @@ class Command(WorkflowCommand):
             raise CommandError("The outbox holds what the broker lacks. `workflow_worker --burst` sends it.")
 
     def _note_outbox(self, grace: float) -> bool:
-        stuck = list(outbox.stuck(grace)[:TABLE_LENGTH])
+        stuck = list(sending.stuck(grace)[:TABLE_LENGTH])
         for item in stuck:
             since, error = _time(to_datetime(item.created_at)), item.error or "Nobody has tried to send it."
             self.note(f"{item} is in the outbox since {since}. {error}")

@@ -3,10 +3,8 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from ...client import Client
+from ...client import Client, reasons, schedules
 from ...protocol.schedules import ScheduleStatus
-from ...scheduling import managing
-from ...status import wording
 from ..base import WorkflowCommand
 
 
@@ -27,17 +25,17 @@ class Command(WorkflowCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         if (name := options["run"]) is not None:
-            run_id = managing.run_now(name)
+            run_id = schedules.run_now(name)
             self.say_json({"run_id": run_id}) if options["json"] else self.say(run_id)
             self.note_missing_worker()
             return
         if options["sync"]:
-            for verb, names in zip(("Sent to", "Removed from"), managing.sync(), strict=True):
+            for verb, names in zip(("Sent to", "Removed from"), schedules.sync(), strict=True):
                 if names:
                     self.note(f"{verb} QStash: {', '.join(names)}", str)
         name = options["unpause"] if options["pause"] is None else options["pause"]
         if name is not None:
-            managing.pause(name, is_paused=options["pause"] is not None)
+            schedules.pause(name, is_paused=options["pause"] is not None)
         listed = [each for each in Client().schedules() if name in (None, each.name)]
         if options["json"]:
             for each in listed:
@@ -50,10 +48,10 @@ class Command(WorkflowCommand):
     def _list(self, listed: list[ScheduleStatus]) -> None:
         table = [("NAME", "WORKFLOW", "WHEN", "NEXT", "LAST RUN")]
         for each in listed:
-            when = f"{each.cron} ({each.timezone})" if each.cron else wording.schedule_rule(each)
+            when = f"{each.cron} ({each.timezone})" if each.cron else reasons.schedule_rule(each)
             at = each.next_at
-            upcoming = f"{at:%Y-%m-%d %H:%M:%S %Z}, {wording.distance(at)}" if at else "paused"
+            upcoming = f"{at:%Y-%m-%d %H:%M:%S %Z}, {reasons.distance(at)}" if at else "paused"
             table.append((each.name, each.workflow, when, upcoming, each.last_run_id or "-"))
         self.say_table(table)
         if pending := [each.name for each in listed if each.pending]:
-            self.note(f"{wording.pending_schedules()} {', '.join(pending)}")
+            self.note(f"{reasons.pending_schedules()} {', '.join(pending)}")

@@ -15,13 +15,12 @@ from django.core.management.base import CommandError, CommandParser
 from django.db import Error, connections
 from django.utils import autoreload
 
-from ...brokers import outbox
-from ...brokers.features import Feature
 from ...checks import small_pools
+from ...client import sending
 from ...conf import conf
 from ...engine.worker.loop import DEFAULT_CONCURRENCY, Worker
-from ...engine.worker.supervised import VARIABLE, Channel
-from ...engine.worker.supervisor import Supervisor
+from ...engine.worker.supervisor import VARIABLE, Channel, Supervisor
+from ...execution.broker import Feature
 from ...middleware import untraced
 from ...models.engine import live_workers
 from ...protocol.names import check_token
@@ -131,15 +130,15 @@ class Command(WorkflowCommand):
         stopped = threading.Event()
         with _on_first_signal(stopped.set, signal.SIGINT, signal.SIGTERM):
             if options["burst"]:
-                if not outbox.send_left(also_early=True, should_stop=stopped.is_set):
+                if not sending.send_left(also_early=True, should_stop=stopped.is_set):
                     raise CommandError("Some of the outbox could not be sent, and will be tried again.")
                 return
             if options["verbosity"]:
                 self.say(f"Worker {os.getpid()} is running. On QStash it only sends the outbox.")
                 self.stdout.flush()
-            while not stopped.wait(outbox.MIN_PAUSE):
+            while not stopped.wait(sending.MIN_PAUSE):
                 try:
-                    outbox.send_left(should_stop=stopped.is_set)
+                    sending.send_left(should_stop=stopped.is_set)
                 except Error as error:
                     self.note(f"The database failed; trying again: {error}")
                     connections.close_all()

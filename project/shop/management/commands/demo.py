@@ -6,7 +6,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError
 from django.db.models import QuerySet
 
-from workflow_app.brokers.results import FailedAttempt, RunLog
+from workflow_app.execution.listings import FailedAttempt, RunLog
 from workflow_app.management.watching import watch
 
 from ...models import ChargeAttempt, Product

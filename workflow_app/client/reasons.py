@@ -1,0 +1,308 @@
+"""Says in a sentence why a live run stands where it does."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import NamedTuple
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+from django.utils.translation import gettext as _
+
+from ..exceptions import BrokerError
+from ..execution.broker import Feature, get_broker
+from ..execution.listings import FlowKey, RunLog, Woken
+from ..host import clock
+from ..models import EngineLine, EngineMessage, EngineRun, RunStep, WorkflowRun
+from ..models.engine import served_queues
+from ..protocol.commands import Care
+from ..protocol.durations import format_duration
+from ..protocol.history import CALL, EVENT_WAITS, INVOKE, MAP, SLEEPS, WAIT, WAIT_FOR_WEBHOOK
+from ..protocol.reports import RunState, StepState
+from ..protocol.schedules import ScheduleStatus, Ticks
+from ..protocol.settings import DEFAULT_QUEUE
+
+Kind, State = EngineMessage.Kind, EngineMessage.State
+
+
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+class Reason(NamedTuple):
+    # Of a delivery that is due: no_worker, paused, busy_key, deduplicated, refused or undelivered.
+    # Otherwise executing, retrying, delayed, sleeping or waiting.
+    cause: str
+    text: str
+
+
+class OpenStep(NamedTuple):
+    """A step that has no result yet, as a log or a record knows it."""
+
+    name: str
+    kind: str
+    state: StepState
+    event_id: str = ""
+    deadline: float | None = None
+    failed_attempts: int = 0
+
+
+class Reasons:
+    """For one look at some runs: it asks for the workers and for each key at most once."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, FlowKey | None] = {}
+
+    def of(self, run_id: str, record: WorkflowRun | None, log: RunLog | None = None) -> Reason:
+        """Without ``log``, it does not name the step that sleeps or waits."""
+        return self._of(run_id, record, log, open_step(log))
+
+    def of_record(self, record: WorkflowRun, open_steps: Iterable[RunStep]) -> Reason:
+        """The same from the records, with no need to read the run's history."""
+        step = _foremost(_recorded(step, record) for step in open_steps)
+        return self._of(record.run_id, record, None, step)
+
+    def _of(
+        self, run_id: str, record: WorkflowRun | None, log: RunLog | None, step: OpenStep | None
+    ) -> Reason:
+        if Feature.LOCAL_RUNS.is_active:
+            return self._on_engine(run_id, record, step)
+        return self._on_qstash(record, log, step)
+
+    def holdup(self, record: WorkflowRun | None, message: EngineMessage | None = None) -> Reason:
+        """Why a delivery that is due has not started."""
+        key, queue = record.flow_key if record else "", None
+        if message:
+            key, queue = message.flow_key or "", message.settings.queue or DEFAULT_QUEUE
+            if message.state == State.QUEUED and (
+                line := EngineLine.objects.filter(name=message.line).first()
+            ):
+                key, queue = line.held_by or key, line.queue
+        if paused := self._pause(key):
+            return Reason("paused", paused)
+        if self.lacks_worker:
+            return Reason("no_worker", _("No worker is alive. Start one with “manage.py workflow_worker”."))
+        if self.only_draining:
+            text = _("Every worker is shutting down, and takes no new step. Start another with “%s”.")
+            return Reason("no_worker", text % "manage.py workflow_worker")
+        if queue and queue not in self._served:
+            text = _("No worker serves the queue “%(queue)s”. Start one with “--queues %(queue)s”.")
+            return Reason("no_worker", text % {"queue": queue})
+        if record and record.stall == "deduplicated":
+            text = _("The broker deduplicated its step-config request, and the earlier copy has not arrived.")
+            return Reason(record.stall, text)
+        if record and record.stall == "refused":
+            text = _("The broker refused its step-config request, and the earlier copy has not arrived.")
+            return Reason(record.stall, text)
+        if (known := self._key(key)) and (known.backlog or 0 < known.parallelism <= known.running):
+            return Reason("busy_key", busy_key(known))
+        if Feature.WORKERS.is_active:
+            return Reason("undelivered", _("Workers are alive, but none has taken it: they may all be busy."))
+        return Reason(
+            "undelivered",
+            _(
+                "QStash's delivery has not been seen. "
+                "Check BASE_URL, the signing keys and the web server's log."
+            ),
+        )
+
+    @property
+    def lacks_worker(self) -> bool:
+        return Feature.WORKERS.is_active and not self._served
+
+    @property
+    def only_draining(self) -> bool:
+        """A worker that drains serves no queue."""
+        return Feature.WORKERS.is_active and self._served == {""}
+
+    def _on_engine(self, run_id: str, record: WorkflowRun | None, step: OpenStep | None) -> Reason:
+        reason = self._by_messages(run_id, record, step)
+        if canceling([run_id]):
+            return reason._replace(
+                text=_("It is canceled, and ends once its saga is undone. %s") % reason.text
+            )
+        return reason
+
+    def _by_messages(self, run_id: str, record: WorkflowRun | None, step: OpenStep | None) -> Reason:
+        now = clock.now()
+        messages = EngineMessage.objects.filter(run__in=_live_run(run_id)).order_by("due")
+        # A lease that has run out is a delivery that waits for another worker.
+        if leased := messages.filter(state=State.LEASED, due__gt=now).first():
+            if leased.kind == Kind.CALL:
+                return Reason("waiting", _("It waits for the answer to a call."))
+            return Reason("executing", _("A worker is executing it."))
+        message = messages.filter(Q(due__lte=now) | ~Q(kind=Kind.WAIT)).first()
+        if message is None:
+            return _waiting(step, step.deadline if step else None)
+        if message.due <= now:
+            return self.holdup(record, message)
+        if message.retried:
+            return _retrying(message.retried, message.due)
+        if message.handed_back_at is not None:
+            return Reason("no_worker", _("The workers that have tried it lack its code, or a connection."))
+        if message.position == 0:
+            return _delayed(message.due)
+        # The message is a sleep's, which says nothing of a wait beside it.
+        return _waiting(step, step.deadline if step and step.state is StepState.WAITING else message.due)
+
+    def _on_qstash(self, record: WorkflowRun | None, log: RunLog | None, step: OpenStep | None) -> Reason:
+        due = record.due_at.timestamp() if record and record.due_at else None
+        is_due = due is not None and due <= clock.now()
+        # A delivery that is only on its way is no cause for alarm, until the run is overdue.
+        if record and is_due and (holdup := self.holdup(record)).cause != "undelivered":
+            return holdup
+        if log and log.failed_attempts:
+            return _retrying(len(log.failed_attempts), due)
+        if step and step.failed_attempts:
+            return _retrying(step.failed_attempts, due)
+        if step and step.state in (StepState.SLEEPING, StepState.WAITING):
+            return _waiting(step, step.deadline or due)
+        if record and due and record.state == RunState.QUEUED:
+            return _delayed(due)
+        if log and not log.awaits_delivery:
+            return _waiting(None, None)
+        return Reason("executing", _("QStash is delivering it, or is about to."))
+
+    def _pause(self, key: str) -> str:
+        kind, colon, name = key.partition(":")
+        if colon:
+            text = _("The queue “%s” is paused.") if kind == "queue" else _("The workflow “%s” is paused.")
+            return text % name
+        known = self._key(key)
+        return _("The flow-control key “%s” is paused.") % key if known and known.is_paused else ""
+
+    def _key(self, name: str) -> FlowKey | None:
+        if name and name not in self._keys:
+            self._keys[name] = None
+            with suppress(BrokerError, ImproperlyConfigured):
+                self._keys.update((key.key, key) for key in get_broker().flow_keys(name))
+        return self._keys.get(name)
+
+    @cached_property
+    def _served(self) -> set[str]:
+        return served_queues()
+
+
+def canceling(run_ids: Iterable[str]) -> set[str]:
+    """Those of the runs that are canceled, and stay live until their sagas are undone."""
+    if not Feature.LOCAL_RUNS.is_active:
+        return set()
+    runs = EngineRun.objects.filter(run_id__in=run_ids, ended_at__isnull=True, care__gte=Care.STOPPING)
+    return set(runs.values_list("run_id", flat=True))
+
+
+def _live_run(run_id: str) -> "QuerySet[EngineRun, str]":
+    return EngineRun.objects.filter(run_id=run_id, ended_at__isnull=True).values_list("id", flat=True)
+
+
+def open_step(log: RunLog | None) -> OpenStep | None:
+    return _foremost(
+        OpenStep(step.name, step.kind, state, step.event_id, step.deadline)
+        for step in (log.steps if log else ())
+        if (state := step.pending_state)
+    )
+
+
+def _foremost(steps: Iterable[OpenStep]) -> OpenStep | None:
+    """A sleep ends by itself, so whatever is open beside it matters more."""
+    return min(steps, key=lambda step: step.state is StepState.SLEEPING, default=None)
+
+
+def _recorded(step: RunStep, run: WorkflowRun) -> OpenStep:
+    due = step.deadline(run) if step.kind in EVENT_WAITS else None
+    failures = step.attempts if step.state == StepState.RETRYING else 0
+    deadline = due.timestamp() if due else None
+    return OpenStep(step.name, step.kind, StepState(step.state), step.subject, deadline, failures)
+
+
+def _delayed(due: float) -> Reason:
+    return Reason("delayed", _("It starts in %s.") % _time_until(due))
+
+
+def _retrying(attempts: int, due: float | None) -> Reason:
+    text = _("Attempt %(number)d failed, and the next is due in %(left)s.")
+    if due is None:
+        text = _("Attempt %(number)d failed, and another will follow.")
+    return Reason("retrying", text % {"number": attempts, "left": _time_until(due or 0)})
+
+
+def _waiting(step: OpenStep | None, due: float | None) -> Reason:
+    if step is None:
+        return Reason("waiting", _("It waits for an event, a timer or a child run."))
+    # A webhook's event id is its secret, and a call's URL may hold one.
+    what = {
+        **dict.fromkeys(SLEEPS, _("Step “%(step)s” sleeps")),
+        WAIT: _("Step “%(step)s” waits for the event “%(event)s”"),
+        WAIT_FOR_WEBHOOK: _("Step “%(step)s” waits for a request to its webhook"),
+        CALL: _("Step “%(step)s” waits for the answer to its call"),
+        MAP: _("Step “%(step)s” waits for its child runs"),
+        INVOKE: _("Step “%(step)s” waits for its child run"),
+    }.get(step.kind, _("Step “%(step)s” waits")) % {"step": step.name, "event": step.event_id}
+    sleeps = step.state is StepState.SLEEPING
+    if due:
+        until = _("%(what)s for another %(left)s") if sleeps else _("%(what)s, for up to %(left)s more")
+        what = until % {"what": what, "left": _time_until(due)}
+    return Reason("sleeping" if sleeps else "waiting", f"{what}.")
+
+
+def _time_until(due: float) -> str:
+    return length(timedelta(seconds=due - clock.now()))
+
+
+def length(duration: timedelta) -> str:
+    """To about three digits: ``40 ms``, ``2.5 s``, ``3 h 20 min``."""
+    seconds = max(duration.total_seconds(), 0)
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{round(seconds, 1):g} s"
+    rest = round(seconds)
+    parts: list[str] = []
+    for unit, size in _UNITS:
+        count, rest = divmod(rest, size)
+        if count or parts:
+            parts.append(f"{count} {unit}" if count else "")
+    return " ".join(parts[:2]).strip()
+
+
+def distance(moment: datetime) -> str:
+    seconds = moment.timestamp() - clock.now()
+    text = length(timedelta(seconds=max(round(abs(seconds)), 1)))
+    return _("in %s") % text if seconds > 0 else _("%s ago") % text
+
+
+def local_time(moment: datetime) -> datetime:
+    """Without ``USE_TZ``, it is local already."""
+    return timezone.localtime(moment) if timezone.is_aware(moment) else moment
+
+
+def limits(parallelism: int, rate: int, period: int) -> str:
+    at_once = _("%(count)d at once") % {"count": parallelism}
+    starts = _("%(count)d per %(period)s") % {"count": rate, "period": format_duration(period)}
+    return ", ".join(text for text, limit in ((at_once, parallelism), (starts, rate)) if limit)
+
+
+def busy_key(key: FlowKey) -> str:
+    return _(
+        "The flow-control key “%(key)s” is busy: it allows %(limits)s, "
+        "with %(running)d running and %(backlog)d held back."
+    ) % {**vars(key), "limits": limits(key.parallelism, key.rate, key.period)}
+
+
+def not_woken(woken: Woken) -> str:
+    causes = "; ".join(f"{run_id} ({error})" for run_id, error in woken.errors.items())
+    return _("The broker could not wake %s.") % causes
+
+
+def schedule_rule(schedule: ScheduleStatus) -> str:
+    if schedule.every:
+        return _("Every %s") % length(timedelta(seconds=schedule.every))
+    return Ticks(schedule.cron, None, schedule.timezone).in_words()
+
+
+def pending_schedules() -> str:
+    """What comes before the names of schedules whose change is not in force."""
+    if Feature.WORKERS.is_active:
+        return _("Not in force until a worker starts with this code:")
+    return _("Changed in the code, but not at QStash until “manage.py workflow_schedules --sync”:")

@@ -1,0 +1,279 @@
+"""The schedules' rows: what the client, the workers and QStash's ticks read of them and do to them."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+from ..codecs import chain
+from ..exceptions import BrokerError
+from ..execution.broker import Feature, Publisher, get_broker
+from ..host import clock, targets
+from ..host.database import after_commit, chunks, connection, in_callers_transaction, writing
+from ..models import Receipt, WorkflowSchedule
+from ..protocol import answers, values
+from ..protocol.answers import Answer
+from ..protocol.requests import Request
+from ..protocol.schedules import SCHEDULE_NAME, ScheduleStatus
+from ..qstash.schedules import HostedSchedules
+from .definitions import Definition, check_name, declared
+
+BATCH_LENGTH = 100
+
+
+logger = logging.getLogger("workflow_app")
+
+# Seconds by which this host's clock may be behind QStash's
+CLOCK_SKEW = 20
+
+
+# What the client, the command and the admin do to schedules.
+#
+# The rows hold the schedules on both brokers. QStash is told first, so that a refusal changes nothing.
+
+
+def save(definition: Definition) -> None:
+    _refuse_declared(definition.name, "Choose another name.")
+
+    def save() -> None:
+        if hosted := _hosted():
+            _send(hosted, definition, is_declared=False)
+        with changing(definition.name, is_declared=False) as row:
+            define(row, definition, is_declared=False)
+
+    _with_transaction(save)
+
+
+def remove(name: str) -> bool:
+    _refuse_declared(check_name(name), "Remove it there, or pause it.")
+    row = WorkflowSchedule.objects.filter(name=name, is_declared=False)
+    exists = row.exists()
+
+    def remove() -> None:
+        if hosted := _hosted():
+            hosted.remove(name, is_declared=False)
+        with writing():
+            row.delete()
+
+    _with_transaction(remove)
+    return exists
+
+
+def pause(name: str, *, is_paused: bool) -> None:
+    definition, is_declared = _find(name)
+
+    def pause() -> None:
+        if hosted := _hosted():
+            hosted.pause(name, is_declared=is_declared, is_paused=is_paused)
+        with changing(name, is_declared=is_declared) as row:
+            if row.paused != is_paused:
+                row.paused = is_paused
+                settle(
+                    row, Definition.load(name, row.definition) if row.definition else definition, clock.now()
+                )
+
+    _with_transaction(pause)
+
+
+def run_now(name: str) -> str:
+    """Start a run between the ticks, also if the schedule is paused or its last run is live."""
+    definition, _ = _find(name)
+    now = clock.now()
+    start = definition.start(now, f"{definition.run_id(int(now))}-{secrets.token_hex(3)}")
+    _with_transaction(partial(get_broker().publish, [start]))
+    _with_transaction(partial(note_run, name, now, start.run.run_id))
+    return start.run.run_id
+
+
+def sync() -> tuple[list[str], list[str]]:
+    """Put the code's schedules in force. Returns the names of those sent to QStash, and removed there."""
+    in_code = declared(strict=True)  # one with a mistake would count as removed
+    sent, removed = [], []
+    if hosted := _hosted():
+        there = hosted.listed()
+        # Those that were made at run time under another broker, account or address
+        made = WorkflowSchedule.objects.filter(is_declared=False)
+        lost = [row for row in made if (row.name, False) not in there and row.name not in in_code]
+        for definition in [*in_code.values(), *(Definition.load(row.name, row.definition) for row in lost)]:
+            _send(hosted, definition, is_declared=definition.name in in_code)
+            sent.append(definition.name)
+        for name, is_declared in sorted(there):
+            if is_declared != (name in in_code):
+                hosted.remove(name, is_declared=is_declared)
+                removed.append(name)
+    declare(in_code)
+    return sent, removed
+
+
+def _with_transaction(operation: Callable[[], object]) -> None:
+    """The engine joins the caller's transaction on its database. Anything else waits for the commit."""
+    if Feature.WORKERS.is_active and in_callers_transaction(connection()):
+        operation()
+    else:
+        after_commit(operation)
+
+
+def _hosted() -> HostedSchedules | None:
+    return None if Feature.WORKERS.is_active else HostedSchedules()
+
+
+def _send(hosted: HostedSchedules, definition: Definition, *, is_declared: bool) -> None:
+    name = definition.name
+    hosted.save(name, definition.url, definition.ticks, definition.payload, is_declared=is_declared)
+    if WorkflowSchedule.objects.filter(name=name, paused=True).exists():
+        hosted.pause(name, is_declared=is_declared, is_paused=True)
+
+
+def _find(name: str) -> tuple[Definition, bool]:
+    """With whether it is declared."""
+    if definition := declared().get(check_name(name)):
+        return definition, True
+    for row in WorkflowSchedule.objects.filter(name=name).exclude(definition={}):
+        return Definition.load(name, row.definition), row.is_declared
+    raise ValueError(f"No schedule has the name {name!r}. `manage.py workflow_schedules` lists them.")
+
+
+def _refuse_declared(name: str, fix: str) -> None:
+    if name in declared():
+        raise ValueError(f"Schedule {name!r} is declared in the code. {fix}")
+
+
+def names(search: str = "") -> list[str]:
+    rows = WorkflowSchedule.objects.filter(name__icontains=search).exclude(definition={})
+    if Feature.WORKERS.is_active:  # QStash goes on ticking what the code has dropped, until it is told
+        rows = rows.filter(is_declared=False)
+    in_code = (name for name in declared() if search.lower() in name.lower())
+    return sorted({*rows.values_list("name", flat=True), *in_code})
+
+
+def statuses(only: Collection[str] | None = None) -> list[ScheduleStatus]:
+    """It writes nothing, so it also lists what the code declares and nobody has put in force."""
+    in_code, now = declared(), clock.now()
+    rows = WorkflowSchedule.objects.in_bulk(only)
+    found = []
+    for name in names() if only is None else only:
+        row = rows.get(name) or WorkflowSchedule(name)
+        if definition := in_code.get(name) or (row.definition and Definition.load(name, row.definition)):
+            found.append(_status(row, definition, name in in_code, now))
+    return found
+
+
+def _status(row: WorkflowSchedule, definition: Definition, is_in_code: bool, now: float) -> ScheduleStatus:
+    ticks = definition.ticks
+    return ScheduleStatus(
+        name=row.name,
+        workflow=targets.workflow_name(definition.url),
+        **ticks._asdict(),
+        payload=chain.show(definition.payload, "payload"),
+        overlap=definition.overlap,
+        declared=is_in_code or row.is_declared,
+        pending=not definition.is_stored_as(row.definition) if is_in_code else row.is_declared,
+        paused=row.paused,
+        next_at=None if row.paused else ticks.local(ticks.after(max(now, row.settled_until))),
+        last_at=None if row.last_at is None else ticks.local(row.last_at),
+        last_run_id=row.last_run_id or None,
+        waiting=len(row.waiting),
+    )
+
+
+@contextmanager
+def changing(name: str, *, is_declared: bool) -> Iterator[WorkflowSchedule]:
+    """Its row, which is made if need be, locked in the block, and then saved."""
+    with writing():
+        rows = WorkflowSchedule.objects.select_for_update()
+        row, _ = rows.get_or_create(name=name, defaults={"is_declared": is_declared})
+        yield row
+        row.save(using=rows.db)
+
+
+def define(row: WorkflowSchedule, definition: Definition, *, is_declared: bool) -> None:
+    """Put a definition in force. One that is new or changed owes the past nothing."""
+    if row.is_declared == is_declared and definition.is_stored_as(row.definition):
+        return
+    if not row.definition or definition.overlap != "queue":
+        row.waiting, row.first_waiting = [], None
+    row.definition, row.is_declared = definition.stored, is_declared
+    settle(row, definition, clock.now())
+
+
+def settle(row: WorkflowSchedule, definition: Definition, moment: float) -> None:
+    """Note that no tick up to ``moment`` is owed a run."""
+    row.settled_until = max(row.settled_until, moment)
+    row.due = None if row.is_declared or row.paused else definition.ticks.after(row.settled_until)
+
+
+def declare(definitions: Mapping[str, Definition]) -> None:
+    """Put the code's schedules in force.
+
+    The rows of other code's schedules lose their definitions, but stay: a worker that has that code goes on
+    ticking them, and a pause outlives a rollback.
+    """
+    in_force = dict(WorkflowSchedule.objects.filter(is_declared=True).values_list("name", "definition"))
+    changed = [
+        name for name, definition in definitions.items() if not definition.is_stored_as(in_force.get(name))
+    ]
+    for names in chunks(sorted(changed), BATCH_LENGTH):
+        with writing():
+            for name in names:
+                with changing(name, is_declared=True) as row:
+                    define(row, definitions[name], is_declared=True)
+    for name in [name for name, stored in in_force.items() if stored and name not in definitions]:
+        with writing():
+            WorkflowSchedule.objects.filter(name=name, is_declared=True).update(definition={})
+
+
+def note_run(name: str, tick: float, run_id: str) -> None:
+    """Note a run that was started without the row's lock. Only a declared schedule can lack its row."""
+    with changing(name, is_declared=True) as row:
+        if tick >= (row.last_at or 0):
+            row.last_at, row.last_run_id = tick, run_id
+
+
+def answer_tick(request: Request, broker: Publisher) -> Answer:
+    name = request.headers[SCHEDULE_NAME]
+    row = WorkflowSchedule.objects.filter(name=name).first() or WorkflowSchedule(name)
+    # What QStash was sent goes first: during a deploy, this process may have older code.
+    definition = Definition.load(name, row.definition) if row.definition else declared().get(name)
+    if definition is None:
+        logger.warning("QStash ticks the unknown schedule %s. Delete it there.", values.printable(name))
+        return answers.handled("", "unknown-schedule")
+    tick = _tick(definition, request.message_id)
+    run_id = definition.run_id(tick)
+    if Receipt.objects.filter(key=_key("tick", run_id)).exists():
+        return answers.handled(run_id, "duplicate")
+    try:
+        outcome = _start(row, definition, tick, broker)
+    except BrokerError as error:
+        logger.warning("Schedule %s: its run could not be started. %s", name, values.printable(error))
+        return answers.failed(error)
+    Receipt.once(_key("tick", run_id), run_id, lambda: outcome)
+    return answers.handled(run_id, outcome)
+
+
+def _start(row: WorkflowSchedule, definition: Definition, tick: float, broker: Publisher) -> str:
+    if row.paused:
+        return "paused"
+    start = definition.start(tick)
+    may_overlap = definition.overlap == "allow" or row.last_run_id in ("", start.run.run_id)
+    if not may_overlap and broker.history(row.last_run_id) is not None:
+        logger.info("Schedule %s: a tick is skipped, since run %s is live.", row.name, row.last_run_id)
+        return "skipped"
+    # QStash drops a start whose run is live, so two deliveries may get here together.
+    broker.publish([start])
+    note_run(row.name, tick, start.run.run_id)
+    return "started"
+
+
+def _tick(definition: Definition, message_id: str) -> float:
+    """The newest tick when the message first came, however late it comes again."""
+    tick = definition.ticks.latest(clock.now() + CLOCK_SKEW)
+    if not message_id:
+        return tick
+    key = _key("message", definition.name, message_id)
+    return float(Receipt.once(key, definition.run_id(tick), lambda: str(tick)))
+
+
+def _key(*parts: str) -> str:
+    return hashlib.sha256(":".join(parts).encode()).hexdigest()

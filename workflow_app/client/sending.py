@@ -1,0 +1,227 @@
+"""How the client sends triggers and events: in batches, with the caller's transaction, noting their fate."""
+
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+from django.db import connections
+from django.db.models import QuerySet
+
+from ..conf import MEGABYTE, conf
+from ..exceptions import BrokerError
+from ..execution.broker import Feature, OutcomeUnknown, PartlyPublished, Published, get_broker
+from ..execution.listings import EventOutcome, Woken, woken
+from ..host import clock
+from ..host.database import (
+    after_commit,
+    connection,
+    has_snapshot,
+    in_callers_transaction,
+    note_uncommitted,
+    writing,
+)
+from ..host.targets import workflow_name
+from ..models import OutboxItem
+from ..protocol.commands import Notify, StartRun
+from ..protocol.messages import RunAddress
+from ..protocol.names import RunId
+from ..protocol.reports import RunState
+from ..protocol.values import printable
+from . import lineage
+
+logger = logging.getLogger("workflow_app")
+
+BATCH_LENGTH = 100
+# On the engine, once workers have this many to go on with
+LONG_BATCH_LENGTH = 1000
+BATCH_BYTES = MEGABYTE
+
+
+T = TypeVar("T")
+C = TypeVar("C", StartRun, Notify)
+
+# Seconds. A worker waits as long as an item is old, within these bounds, and so backs off.
+MIN_PAUSE, MAX_PAUSE = 2, 600
+MAX_AGE = 7 * 86400
+# A pass ends after so many failures that were no refusals: the broker is down.
+MAX_FAILURES = 5
+
+
+def start_runs(starts: list[StartRun], progress: Callable[[int], object] | None) -> list[RunId]:
+    run_ids: list[RunId] = []
+    for batch in _batches(starts):
+        ids = [RunId(start.run.run_id) for start in batch]
+        replies = submit(batch, partial(_publish, ids, len(starts) - len(run_ids)))
+        # Outside the send, where an error of the caller's would leave sent runs in the outbox
+        if progress and replies:
+            progress(len(batch))
+        elif progress:
+            after_commit(partial(progress, len(batch)))
+        run_ids += ids
+    note_uncommitted(run_ids)
+    return run_ids
+
+
+def _publish(ids: list[RunId], left: int, batch: list[StartRun]) -> list[Published]:
+    try:
+        replies = get_broker().publish(batch)
+    except PartlyPublished as error:
+        failed = [start.run.run_id for index, start in enumerate(batch) if index not in error.accepted]
+        rest = f", nor the {left - len(batch)} after {batch[-1].run.run_id}" if left > len(batch) else ""
+        error.args = (
+            f"These runs may not have started: {', '.join(failed)}{rest}. The others have. {error}",
+        )
+        raise
+    except BrokerError as error:
+        rest = f" and the {left - 1} after it" if left > 1 else ""
+        error.args = (f"Run {batch[0].run.run_id}{rest} may not have started. {error}",)
+        raise
+    for index, (start, reply) in enumerate(zip(batch, replies, strict=True)):
+        # If it was put off, the caller has the id already.
+        ids[index].created = not reply.deduplicated
+        if reply.holder and start.options.debounce:
+            ids[index] = RunId(reply.holder.run_id)
+            ids[index].created = False
+        elif reply.deduplicated:
+            _warn_of_other_holder(start.run, reply)
+    return replies
+
+
+def _warn_of_other_holder(run: RunAddress, reply: Published) -> None:
+    for holder in [reply.holder] if reply.holder else lineage.live_runs(run_id=run.run_id)[:1]:
+        if (wanted := workflow_name(run.url)) != (other := workflow_name(holder.url)):
+            logger.warning("No run of %s starts, since a run of %s has the id %s.", wanted, other, run.run_id)
+
+
+def _batches(starts: Iterable[StartRun]) -> Iterator[list[StartRun]]:
+    batch: list[StartRun] = []
+    size, length = 0, BATCH_LENGTH
+    for sent, start in enumerate(starts):
+        if batch and (len(batch) == length or size + len(start.body) > BATCH_BYTES):
+            yield batch
+            batch, size = [], 0
+            if sent >= LONG_BATCH_LENGTH and Feature.LOCAL_RUNS.is_active:
+                length = LONG_BATCH_LENGTH
+        batch.append(start)
+        size += len(start.body)
+    if batch:
+        yield batch
+
+
+def send_event(event: Notify) -> Woken | None:
+    return submit([event], _notify)
+
+
+def _notify(events: list[Notify]) -> Woken:
+    [event] = events
+    try:
+        found = woken(get_broker().notify(event))
+    except BrokerError as error:
+        whom = f" to run {event.run_id}" if event.run_id else ""
+        fate = "may not have been" if isinstance(error, OutcomeUnknown) else "was not"
+        error.args = (f"Event {event.event_id!r} {fate} sent{whom}. {error}",)
+        raise
+    if not (found.outcome or found.errors):
+        found.outcome = _recorded_outcome(event.run_id) if event.run_id else "lost"
+    return found
+
+
+def _recorded_outcome(run_id: str) -> EventOutcome | None:
+    """QStash does not say whether it kept an event."""
+    record = lineage.newest_record(lineage.successors([run_id], asks_engine=False).get(run_id, run_id))
+    if record is None or record.state == RunState.FAILED:
+        return None
+    return "ended" if record.has_ended else "kept"
+
+
+# Ties triggers and events to the caller's transaction, where the broker cannot join it.
+#
+# They commit as rows of the outbox, and are sent right after. A worker sends what a failure or crash leaves.
+
+
+def submit(commands: list[C], send: Callable[[list[C]], T]) -> T | None:
+    """Call ``send`` if the caller's transaction commits. ``None`` if it is put off until then."""
+    # The engine joins the transaction, unless its snapshot would hide what workers have committed since.
+    if (
+        Feature.LOCAL_RUNS.is_active
+        and in_callers_transaction(connection())
+        and not has_snapshot(connection())
+    ):
+        return send(commands)
+    # A row cannot commit with a transaction on another database.
+    if list(filter(in_callers_transaction, connections.all(initialized_only=True))) != [connection()]:
+        return after_commit(partial(send, commands))
+    now, lease = clock.now(), secrets.token_hex(16)
+    items = [OutboxItem.of(each, created_at=now, due=now + MIN_PAUSE, lease=lease) for each in commands]
+    OutboxItem.objects.bulk_create(items)
+    after_commit(partial(_send, OutboxItem.objects.filter(lease=lease), send))
+    return None
+
+
+def left(*, also_early: bool = False) -> QuerySet[OutboxItem]:
+    """What nobody is sending, and is due for a worker."""
+    now = clock.now()
+    items = OutboxItem.objects.filter(leased_until__lte=now).order_by("id")
+    return items if also_early else items.filter(due__lte=now)
+
+
+def send_left(*, also_early: bool = False, should_stop: Callable[[], bool] = lambda: False) -> bool:
+    """Try each item once, and return whether none failed. They go singly, so that each fails by itself."""
+    refusals = failures = 0
+    for pk, subject, created_at in left(also_early=also_early).values_list("id", "subject", "created_at"):
+        if should_stop() or failures == MAX_FAILURES:
+            break
+        item = OutboxItem.objects.filter(id=pk)
+        try:
+            _send(item, _send_one)
+        except Exception as error:
+            logger.warning("%s was not sent from the outbox: %s", printable(subject), printable(error))
+            if not (isinstance(error, BrokerError) and error.is_refusal):
+                failures += 1
+                continue
+            refusals += 1
+            if clock.now() - created_at > MAX_AGE:
+                logger.error("%s is still refused after a week, and is given up.", printable(subject))
+                with writing():
+                    item.delete()
+    return not (refusals or failures)
+
+
+def stuck(grace: float) -> QuerySet[OutboxItem]:
+    return OutboxItem.objects.filter(created_at__lte=clock.now() - grace).defer("command_json").order_by("id")
+
+
+def _send_one(commands: list[Any]) -> object:
+    broker = get_broker()
+    return broker.notify(commands[0]) if isinstance(commands[0], Notify) else broker.publish(commands)
+
+
+def _send(items: QuerySet[OutboxItem], send: Callable[[list[Any]], object]) -> None:
+    now, lease = clock.now(), secrets.token_hex(16)
+    with writing():
+        items.filter(leased_until__lte=now).update(lease=lease, leased_until=now + conf.LEASE)
+    mine = OutboxItem.objects.filter(lease=lease).order_by("id")
+    # The engine takes an item in the transaction that deletes it, and so exactly once.
+    is_local = Feature.LOCAL_RUNS.is_active
+    age = 0.0
+    try:
+        with writing() if is_local else nullcontext():
+            if taken := list(mine.select_for_update() if is_local else mine):
+                age = now - taken[0].created_at
+                send([item.command for item in taken])
+                with writing():
+                    mine.delete()
+    except Exception as error:
+        with writing():
+            if isinstance(error, PartlyPublished):
+                mine.filter(id__in=[taken[position].id for position in error.accepted]).delete()
+            due = clock.now() + min(max(age, MIN_PAUSE), MAX_PAUSE)
+            mine.update(leased_until=0, due=due, error=printable(error))
+        if isinstance(error, BrokerError):
+            error.args = (
+                f"{str(error).rstrip('.')}. It is in the outbox, and will be tried again by workflow_worker.",
+            )
+        raise
