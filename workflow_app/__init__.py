@@ -3,76 +3,47 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from .exceptions import BrokerError as BrokerError
+from .exceptions import NonRetryableError as NonRetryableError
+from .exceptions import RetryAfterError as RetryAfterError
+from .exceptions import RunCanceled as RunCanceled
+from .exceptions import RunFailed as RunFailed
+from .exceptions import RunNotFound as RunNotFound
+from .exceptions import StepFailed as StepFailed
+from .exceptions import StepTimeout as StepTimeout
+from .exceptions import UndoFailed as UndoFailed
+from .exceptions import UnreadableValue as UnreadableValue
+from .exceptions import UnsupportedFeature as UnsupportedFeature
+from .exceptions import WorkflowError as WorkflowError
+
 __version__ = "0.2.0"
 
-__all__ = [
-    "BrokerError",
-    "Client",
-    "Debounce",
-    "Failure",
-    "FlowControl",
-    "Middleware",
-    "NonRetryableError",
-    "RaceResult",
-    "RetryAfterError",
-    "RunCanceled",
-    "RunFailed",
-    "RunId",
-    "RunNotFound",
-    "RunStatus",
-    "Saga",
-    "Schedule",
-    "ScheduleStatus",
-    "StepFailed",
-    "StepSettings",
-    "StepTimeout",
-    "UndoFailed",
-    "UnreadableValue",
-    "UnsupportedFeature",
-    "WorkflowContext",
-    "WorkflowError",
-    "WorkflowView",
-    "steps",
-]
-
 if TYPE_CHECKING:
-    from . import steps
-    from .client import Client
-    from .exceptions import (
-        BrokerError,
-        NonRetryableError,
-        RetryAfterError,
-        RunCanceled,
-        RunFailed,
-        RunNotFound,
-        StepFailed,
-        StepTimeout,
-        UndoFailed,
-        UnreadableValue,
-        UnsupportedFeature,
-        WorkflowError,
-    )
-    from .execution.context import WorkflowContext
-    from .execution.listings import RunStatus
-    from .execution.saga import Saga
-    from .execution.steps.race import RaceResult
-    from .middleware import Middleware
-    from .protocol.names import RunId
-    from .protocol.options import Debounce
-    from .protocol.schedules import Schedule, ScheduleStatus
-    from .protocol.settings import FlowControl, StepSettings
-    from .protocol.wire import Failure
-    from .views import WorkflowView
+    from . import steps as steps
+    from .client import Client as Client
+    from .execution.context import RaceResult as RaceResult
+    from .execution.context import WorkflowContext as WorkflowContext
+    from .execution.listings import RunStatus as RunStatus
+    from .execution.saga import Saga as Saga
+    from .middleware import Middleware as Middleware
+    from .protocol.names import RunId as RunId
+    from .protocol.options import Debounce as Debounce
+    from .protocol.schedules import Schedule as Schedule
+    from .protocol.schedules import ScheduleStatus as ScheduleStatus
+    from .protocol.settings import FlowControl as FlowControl
+    from .protocol.settings import StepSettings as StepSettings
+    from .protocol.wire import Failure as Failure
+    from .views import WorkflowView as WorkflowView
 else:
     _HOMES = {
         "Client": ".client",
         "Debounce": ".protocol.options",
         "Failure": ".protocol.wire",
         "FlowControl": ".protocol.settings",
-        "RunId": ".protocol.names",
         "Middleware": ".middleware",
+        "RaceResult": ".execution.context",
+        "RunId": ".protocol.names",
         "RunStatus": ".execution.listings",
-        "RaceResult": ".execution.steps.race",
         "Saga": ".execution.saga",
         "Schedule": ".protocol.schedules",
         "ScheduleStatus": ".protocol.schedules",
@@ -80,11 +51,12 @@ else:
         "WorkflowContext": ".execution.context",
         "WorkflowView": ".views",
     }
+    __all__ = [*(name for name, each in globals().items() if isinstance(each, type)), *_HOMES, "steps"]
 
-    # Django imports this package before its registry is ready, so exports load on first use.
+    # Django imports this package before its registry is ready, so these exports load on first use.
     def __getattr__(name):
         if name == "steps":
             return import_module(".steps", __name__)
-        if name in __all__:
-            return getattr(import_module(_HOMES.get(name, ".exceptions"), __name__), name)
+        if name in _HOMES:
+            return getattr(import_module(_HOMES[name], __name__), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

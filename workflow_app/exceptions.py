@@ -107,7 +107,7 @@ class ValueUnavailable(WorkflowError):
 
 
 class UnreadableValue(ValueUnavailable, UsageError):
-    """A stored value lacks its key or its file. The run can be resumed once that is mended."""
+    """A stored value lacks its key or its file. The run can be resumed once that is restored."""
 
 
 class WrongType(UnreadableValue, InvalidValue):

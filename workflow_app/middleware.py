@@ -107,7 +107,13 @@ def key_of(middleware: Middleware) -> str:
 
 def carrying(options: RunOptions) -> RunOptions:
     """The options of a run that is triggered here and now."""
-    carried = {key_of(each): given for each in installed() if (given := _carried_by(each))}
+    carried = {}
+    for each in installed():
+        given, what = each.carry(), f"What {key_of(each)}.carry() returned"
+        if not isinstance(given, Mapping | None):
+            raise InvalidValue(f"{what} must be a dict or None, not {type(given).__name__}.")
+        if given:
+            carried[key_of(each)] = values.loads(values.encode(dict(given), what, conf.MAX_MESSAGE_SIZE))
     if not carried:
         return options
     text = json.dumps(carried, separators=(",", ":"))  # in ASCII, for the header
@@ -117,13 +123,6 @@ def carrying(options: RunOptions) -> RunOptions:
             f"{MAX_CARRIED_SIZE:,}. Carry ids, and load the rest in around_delivery()."
         )
     return replace(options, headers={**options.headers, h.CARRIED: text})
-
-
-def _carried_by(middleware: Middleware) -> Any:
-    given, what = middleware.carry(), f"What {key_of(middleware)}.carry() returned"
-    if not isinstance(given, Mapping | None):
-        raise InvalidValue(f"{what} must be a dict or None, not {type(given).__name__}.")
-    return given and values.loads(values.encode(dict(given), what, conf.MAX_MESSAGE_SIZE))
 
 
 def inheriting(options: RunOptions, parent: h.Headers) -> RunOptions:

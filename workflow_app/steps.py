@@ -1,5 +1,6 @@
 """Steps as values, for ``context.parallel`` and ``context.race``, and the types of their results."""
 
+from .execution.context import RaceResult
 from .execution.steps.base import Step
 from .execution.steps.call import Call, CallResult
 from .execution.steps.children import Invoke, InvokeResult
@@ -13,7 +14,6 @@ from .execution.steps.events import (
     WebhookRequest,
     WebhookResult,
 )
-from .execution.steps.race import RaceResult
 from .execution.steps.run import Run
 from .execution.steps.sleep import Sleep, SleepUntil
 

@@ -3,8 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args, get_origin
+from typing import Any, Generic, TypeVar, get_args, get_origin
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
@@ -23,14 +24,15 @@ from .execution.context import WorkflowContext
 from .execution.executor import Environment, Substitute
 from .execution.handlers import handle
 from .execution.listeners import log_and_release
-from .execution.progress import Progressed, slow_steps
+from .execution.progress import Progressed, Watcher
 from .host import clock, targets
+from .host.database import connection
 from .host.machine_views import machine_view, read_body
 from .protocol import answers, signatures, values, wire
 from .protocol import headers as h
 from .protocol.answers import Answer
 from .protocol.durations import Duration
-from .protocol.generics import Payload, Result
+from .protocol.generics import Payload, Result, Unpack
 from .protocol.names import RunId
 from .protocol.options import RunOptions, TriggerOptions, ViewOptions
 from .protocol.reports import DeliveryReport, Report, StepStarted
@@ -39,12 +41,12 @@ from .protocol.schedules import SCHEDULE_NAME, Schedule
 from .protocol.settings import Limits
 from .protocol.wire import Failure
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 logger = logging.getLogger("workflow_app")
 
 _REGION = "upstash-region"
+
+# A quick step is over before anyone could look, so only a slow one costs a transaction to record its start.
+_slow_steps = Watcher[StepStarted](listeners.record)
 
 
 class WorkflowView(View, Generic[Payload, Result]):
@@ -70,7 +72,7 @@ class WorkflowView(View, Generic[Payload, Result]):
         """The result's type may be left out."""
         if cls is WorkflowView and not isinstance(types, tuple):
             types = (types, Any)
-        # Past View, to which django-stubs-ext gives a method of this name that drops the types
+        # Skip View: django-stubs-ext gives it a __class_getitem__ that drops the types.
         return super(View, cls).__class_getitem__(types)  # type: ignore[misc]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -136,10 +138,15 @@ class WorkflowView(View, Generic[Payload, Result]):
             from .client import schedules  # here, so that a models module can import a workflow
 
             return schedules.answer_tick(request, broker)
-        request.reports_limit = broker.reports_endings  # the engine does both
+        request.reports_limit = broker.reports_endings  # the broker that reports endings is the engine
         request.view_retries = self.retries
-        with slow_steps.watching() as on_start:
+        # Another thread could not see the rows of a transaction around the request, such as a test's.
+        is_visible = conf.RECORD and not connection().in_atomic_block
+        on_start = partial(_slow_steps.add, id(request)) if is_visible else None
+        try:
             report = handle(self, request, Environment(broker, _once, on_start, None, _keep_progress))
+        finally:
+            _slow_steps.remove(id(request))
         is_interrupted = _is_interrupted(report)
         log_and_release(report)
         reports: list[Report] = [report]

@@ -1,7 +1,7 @@
 """The one place where a value is written and read.
 
-Each codec after JSON puts an envelope in the data's place. An envelope is told by its exact spelling, so a
-space in front keeps a value that looks like one a value.
+Each codec after JSON puts an envelope in the data's place. An envelope is recognized by its exact spelling,
+so a user's value that looks like one is stored with a space in front.
 """
 
 import re
@@ -14,7 +14,6 @@ from ..exceptions import ValueUnavailable
 from ..host import targets
 from ..protocol import results, values
 from ..protocol.history import EVENT_WAITS, INVOKE, MAP, NOTIFY
-from ..protocol.results import is_failure
 from . import encryption, files, types
 from .files import Origin
 
@@ -40,7 +39,7 @@ def write_event(value: object, what: str) -> bytes:
 def read(
     data: str | bytes | None, what: str, origin: Origin | None, declared: Any = None, *, foreign: bool = False
 ) -> Any:
-    """Give the ``origin`` wherever others can put data too: only a reference made for it is followed.
+    """Give the ``origin`` if outsiders can write the data: only a file saved for that origin is opened.
 
     Data is ``foreign`` if its writer did not know the declared type.
     """
@@ -97,12 +96,12 @@ def admit(data: bytes, origin: Origin) -> bytes:
 
 
 def is_wrapped(data: str | bytes) -> bool:
-    """Whether it may be an envelope."""
+    """A quick test of whether the data may be an envelope."""
     return data.startswith(MARK) if isinstance(data, str) else data.startswith(MARK.encode())
 
 
 def is_stored_form(data: bytes) -> bool:
-    """Whether ``wrap`` may have made it of something else."""
+    """Whether the data looks like an envelope, or like a value that ``escape`` has marked."""
     return _LOOKALIKE.match(data) is not None
 
 
@@ -124,7 +123,7 @@ def open_output(kind: str, out: str, *, fetch: bool = True) -> str:
     """An event's data is given and returned as text, not as base64. What cannot be opened stays."""
     if kind in EVENT_WAITS:
         return opened(out, "event", fetch=fetch)
-    if is_failure(out) and encryption.MARK in out:
+    if results.is_failure(out) and encryption.MARK in out:
         [(name, failure)] = values.loads(out).items()
         return values.dumps({name: {**failure, "message": encryption.reveal(failure["message"])}})
     if kind in (INVOKE, MAP, NOTIFY) and ("$encrypted" in out or "$stored" in out):

@@ -1,4 +1,8 @@
-"""Fernet, with the keys of the settings. The first encrypts, and any of them decrypts."""
+"""Encrypts with Fernet. The first of ``ENCRYPTION_KEYS`` encrypts, and any of them decrypts.
+
+A value is encrypted into a JSON envelope. A text, such as a header or an error's message, is sealed: it
+becomes ``[encrypted:<token>]``, which can also stand inside a longer text.
+"""
 
 import re
 from dataclasses import replace
@@ -23,44 +27,40 @@ KEPT_LENGTH = 2048
 _BEFORE, _AFTER = b'{"$encrypted":"', b'"}'
 _ENVELOPE = re.compile(ENVELOPE.encode())
 
-
 MARK = "[encrypted:"
 HIDDEN = "[encrypted]"
 
-# Without keys, an equals sign in front keeps a text that looks sealed a text.
+# Without keys, a plain text that looks sealed is stored with an equals sign in front.
 _SEALED = re.compile(rf"(=*)\[encrypted:({TOKEN})\]")
-# Also one that was cut short
+# A sealed text inside a longer one, also if it was cut short
 _ANYWHERE = re.compile(r"\[encrypted:(gAAAAA[A-Za-z0-9_=-]*)\]?")
-_IN_JSON = re.compile(TOKEN)
-# They are about the run, and quote none of its values.
+# These errors quote none of the run's values, so their messages stay readable.
 _READABLE_ERRORS = (UnreadableValue, DivergenceError)
 
 
 def encrypt(data: bytes) -> bytes:
-    return b"".join((_BEFORE, to_token(data), _AFTER))
+    return b"".join((_BEFORE, _fernet(conf.ENCRYPTION_KEYS).encrypt(data), _AFTER))
 
 
 def decrypt(envelope: bytes, what: str) -> bytes:
-    return from_token(envelope[len(_BEFORE) : -len(_AFTER)], what)
+    return _decrypt_token(envelope[len(_BEFORE) : -len(_AFTER)], what)
 
 
 def is_envelope(data: bytes) -> bool:
     return _ENVELOPE.fullmatch(data) is not None
 
 
-def to_token(data: bytes) -> bytes:
-    return _fernet(conf.ENCRYPTION_KEYS).encrypt(data)
-
-
-def from_token(token: bytes, what: str, keys: tuple[str, ...] | None = None) -> bytes:
-    keys = conf.ENCRYPTION_KEYS if keys is None else keys
-    data = (_remembered if len(token) <= KEPT_LENGTH else _open)(keys, token) if keys else None
-    if data is None:
+def _decrypt_token(token: bytes, what: str) -> bytes:
+    if (data := _plaintext(token, conf.ENCRYPTION_KEYS)) is None:
         raise UnreadableValue(
             f"{what} is encrypted with a key that is not in WORKFLOW['ENCRYPTION_KEYS'], or is damaged. "
             "Add that key, and resume the run."
         ) from None
     return data
+
+
+def _plaintext(token: bytes, keys: tuple[str, ...]) -> bytes | None:
+    return (_remembered if len(token) <= KEPT_LENGTH else _open)(keys, token) if keys else None
 
 
 def _open(keys: tuple[str, ...], token: bytes) -> bytes | None:
@@ -83,15 +83,15 @@ def _fernet(keys: tuple[str, ...]) -> "MultiFernet":
 
 
 def seal(text: str) -> str:
-    if text and conf.ENCRYPTION_KEYS:
-        return f"{MARK}{to_token(text.encode(errors='surrogatepass')).decode()}]"
+    if text and (keys := conf.ENCRYPTION_KEYS):
+        return f"{MARK}{_fernet(keys).encrypt(text.encode(errors='surrogatepass')).decode()}]"
     return f"={text}" if _SEALED.fullmatch(text) else text
 
 
 def unseal(text: str, what: str) -> str:
     if not (match := _SEALED.fullmatch(text)):
         return text
-    return text[1:] if match[1] else _decrypt(match[2], what)
+    return text[1:] if match[1] else _decrypt_token(match[2].encode(), what).decode(errors="surrogatepass")
 
 
 def is_sealed(text: str) -> bool:
@@ -102,10 +102,8 @@ def reveal(text: str) -> str:
     """For people to read: each sealed part of the text is opened or, without its key, left out."""
 
     def opened(match: re.Match[str]) -> str:
-        try:
-            return _decrypt(match[1], "It")
-        except UnreadableValue:
-            return HIDDEN
+        data = _plaintext(match[1].encode(), conf.ENCRYPTION_KEYS)
+        return HIDDEN if data is None else data.decode(errors="surrogatepass")
 
     return _ANYWHERE.sub(opened, text) if MARK in text else text
 
@@ -115,19 +113,13 @@ def hide(text: str) -> str:
 
 
 def comparable(text: str) -> str:
-    """No two tokens are alike. This is the same for texts whose tokens hold the same under the newest key."""
-
-    def opened(match: re.Match[str]) -> str:
-        try:
-            return repr(from_token(match[0].encode(), "It", conf.ENCRYPTION_KEYS[:1]))
-        except UnreadableValue:
-            return match[0]
-
-    return _IN_JSON.sub(opened, text)
+    """The text with its tokens opened by the newest key, since no two tokens of one value are alike."""
+    keys = conf.ENCRYPTION_KEYS[:1]
+    return re.sub(TOKEN, lambda match: repr(_plaintext(match[0].encode(), keys) or match[0]), text)
 
 
 def seal_headers(headers: h.Headers) -> h.Headers:
-    """The broker and a CDN have to read theirs."""
+    """The content type and a CDN's credentials stay readable, for the broker and the CDN."""
     return {
         name: value if name == h.CONTENT_TYPE or name in h.CDN_CREDENTIALS else seal(value)
         for name, value in headers.items()
@@ -139,7 +131,7 @@ def open_headers(headers: h.Headers) -> h.Headers:
 
 
 def show_headers(headers: h.Headers) -> h.Headers:
-    """Those that cannot be opened stay as they are."""
+    """If a key is missing, the headers stay sealed."""
     try:
         return open_headers(headers)
     except UnreadableValue:
@@ -151,7 +143,7 @@ def seal_options(options: RunOptions) -> RunOptions:
 
 
 def seal_error(message: str) -> str:
-    """Whether a run can be resumed has to be known without a key."""
+    """The note that a saga was undone stays readable: ``resume`` must see it without a key."""
     if not conf.ENCRYPTION_KEYS:
         return message
     return seal(message.removesuffix(UNDONE)) + (UNDONE if message.endswith(UNDONE) else "")
@@ -164,7 +156,3 @@ def seal_answer(answer: Answer, cause: BaseException | None) -> Answer:
         return answer
     message = error.message if type(cause) in _READABLE_ERRORS else seal_error(error.message)
     return answer._replace(error=error._replace(message=message, stack=seal(error.stack)))
-
-
-def _decrypt(token: str, what: str) -> str:
-    return from_token(token.encode(), what).decode(errors="surrogatepass")

@@ -45,7 +45,7 @@ class DeclaredType:
             raise UsageError(f"{self._name} cannot be the type of a value. {reason}") from None
 
     def write(self, value: object, what: str, encode: Callable[[object], str]) -> str:
-        """Only what comes back as it was is written."""
+        """The value as JSON. It is refused unless it would be read back unchanged."""
         text, rebuilt = self._round_trip(value, what, encode)
         # Plain data may leave out a field whose default is new each time. Replays need the same one.
         if isinstance(value, dict | list) and next(self._changes(rebuilt, self.read(text, what)), None):
@@ -56,7 +56,7 @@ class DeclaredType:
         return self._validate(self._validator, data, what)
 
     def receive(self, data: str | bytes | None, what: str) -> Any:
-        """Read what was written without this type, so that nobody has checked which class it becomes."""
+        """Read data whose writer did not know this type. It is refused if it fits two classes of a union."""
         value = self.read(data, what)
         if self._reversed is not self._validator:
             other = self._validate(self._reversed, data, what)
@@ -93,7 +93,9 @@ class DeclaredType:
         """Where two values differ. Plain JSON in an input may be converted, but not inside an instance."""
         if isinstance(sent, Promise):
             sent = str(sent)
-        if isinstance(sent, Enum | tuple) and type(sent) is not type(back) and self._names(type(sent)):
+        # Only a class that the type does not name, as TextChoices under ``str``, may become its base.
+        is_lost = isinstance(sent, Enum | tuple) and type(sent) is not type(back)
+        if is_lost and repr(type(sent)) in self._spelled_out:
             yield path, sent, back
         elif (pairs := _pairs(sent, back, is_input)) is not None:
             is_input = is_input and _fields(sent) is None
@@ -101,10 +103,6 @@ class DeclaredType:
                 yield from self._changes(before, after, (*path, key), is_input=is_input)
         elif not (_is_same(sent, back) or (is_input and _is_converted(sent, back))):
             yield path, sent, back
-
-    def _names(self, kind: type) -> bool:
-        """Only a class that the type does not name, as TextChoices under ``str``, may become its base."""
-        return repr(kind) in self._spelled_out
 
     def _validate(self, validator: "SchemaValidator", data: str | bytes | None, what: str) -> Any:
         from pydantic import ValidationError

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from ..exceptions import Canceling, UsageError
 from ..middleware import installed, key_of, read_carried
@@ -23,23 +23,8 @@ _context: ContextVar["WorkflowContext | None"] = ContextVar("context", default=N
 
 
 def delivery(context: "WorkflowContext", function: Callable[[], T]) -> T:
+    """If the function returns a ``Fail``, the middleware sees its error as an exception."""
     if not (middleware := installed()):
-        return function()
-    carried = read_carried(context._request.headers)
-    for each in reversed(middleware):
-        function = partial(
-            _inside, partial(each.around_delivery, context, carried.get(key_of(each), {})), function
-        )
-    outside = _context.set(context)
-    try:
-        return function()
-    finally:
-        _context.reset(outside)
-
-
-def outcome(context: "WorkflowContext", function: Callable[[], T]) -> T | Fail:
-    """Like ``delivery``, for a function that returns a ``Fail``. The middleware sees that as an exception."""
-    if not installed():
         return function()
     failures: list[Fail] = []
 
@@ -49,30 +34,36 @@ def outcome(context: "WorkflowContext", function: Callable[[], T]) -> T | Fail:
             raise result.error
         return result
 
+    carried = read_carried(context._request.headers)
+    hooks = [partial(each.around_delivery, context, carried.get(key_of(each), {})) for each in middleware]
+    outside = _context.set(context)
     try:
-        return delivery(context, raising)
+        return _inside(hooks, raising)
     except BaseException as error:
         if not failures:
             raise
-        return replace(failures.pop(), error=error)
+        return cast(T, replace(failures.pop(), error=error))
+    finally:
+        _context.reset(outside)
 
 
 def step(name: str, function: Callable[[], T]) -> T:
     if context := _context.get():
-        for each in reversed(installed()):
-            function = partial(_inside, partial(each.around_step, context, name), function)
+        return _inside([partial(each.around_step, context, name) for each in installed()], function)
     return function()
 
 
-def _inside(hook: "partial[AbstractContextManager[object]]", function: Callable[[], T]) -> T:
-    """Like ``with``, except that the manager cannot swallow an exception: there would be no result."""
-    manager = hook()
+def _inside(hooks: "list[partial[AbstractContextManager[object]]]", function: Callable[[], T]) -> T:
+    """Like nested ``with`` blocks, but no manager can swallow an exception: there would be no result."""
+    if not hooks:
+        return function()
+    manager = hooks[0]()
     if not isinstance(manager, AbstractContextManager):
-        name = getattr(hook.func, "__qualname__", "A middleware's method")
+        name = getattr(hooks[0].func, "__qualname__", "A middleware's method")
         raise UsageError(f"{name} must return a context manager. Decorate it with @contextmanager.")
     manager.__enter__()
     try:
-        result = function()
+        result = _inside(hooks[1:], function)
     except (Pause, Canceling):
         manager.__exit__(None, None, None)
         raise

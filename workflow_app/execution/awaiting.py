@@ -25,7 +25,7 @@ _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 def wait_for(awaitable: Awaitable[Any], stop: Stop) -> Any:
     """Block until it has ended. Once ``stop`` is set it is canceled, and still waited for."""
-    # As if the loop had called this thread. The async ORM then comes back to it, and to its connections.
+    # Pretend that the loop has called this thread, so that the async ORM uses this thread's connections.
     caller = vars(SyncToAsync.threadlocal)
     before = {**caller}
     caller.update(main_event_loop=_loop(), main_event_loop_pid=os.getpid(), task_context=None)
@@ -76,7 +76,7 @@ async def _watch(awaitable: Awaitable[Any], stop: Stop) -> list[Any]:
 
 
 async def _outcome(awaitable: Awaitable[Any]) -> list[Any]:
-    """The value or exception, and whether it was raised. A task would replace a ``CancelledError``."""
+    """The value or exception, and whether it was raised, since asyncio would replace a ``CancelledError``."""
     try:
         return [await awaitable, False]
     except BaseException as error:
@@ -96,6 +96,6 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
     while not loop.is_closed():
-        # asyncio gives these to whoever awaits the task, and also stops the loop, which other steps need.
+        # A step that raises one of these gets it back, but asyncio also stops the loop, which others need.
         with suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()

@@ -1,10 +1,18 @@
-"""The object through which a workflow declares its steps."""
+"""The object through which a workflow declares its steps, and reads what is known of its run.
+
+A method that takes ``returns=`` has overloads for type checkers. Without ``returns=``, a result has been
+through JSON, so only what survives that keeps its type.
+"""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast, overload
+from uuid import UUID
 
 from django.utils.datastructures import CaseInsensitiveMapping
 
@@ -13,7 +21,7 @@ from ..exceptions import UsageError
 from ..host.targets import Target
 from ..protocol import headers as h
 from ..protocol.durations import Duration, Moment
-from ..protocol.generics import Payload
+from ..protocol.generics import Payload, Unpack
 from ..protocol.history import CALL, RUN, SLEEP_FOR, WAIT, WAIT_FOR_WEBHOOK
 from ..protocol.names import Key, check_step_name
 from ..protocol.options import ChildOptions
@@ -21,46 +29,46 @@ from ..protocol.requests import Request
 from ..protocol.schedules import SCHEDULED_FOR, scheduled_for
 from ..protocol.settings import FlowControl, Limits, StepSettings
 from ..protocol.values import printable
+from .broker import Feature
 from .cursor import PATCH_PREFIX
 from .listings import Waiter
-from .overloads import InvokeMethod, MapMethod, RunMethod, Seen, WaitMethod
 from .runner import Runner
 from .saga import Saga
-from .steps.base import Step
+from .steps import events
+from .steps.base import WITHDRAWN, Step
 from .steps.call import Call, CallResult
-from .steps.children import ContinueAsNew, Invoke, InvokeResult, map_children
-from .steps.events import (
-    CreateWebhook,
-    EventResult,
-    Notify,
-    WaitForEvent,
-    WaitForWebhook,
-    Webhook,
-    WebhookResult,
-    read_event,
-)
-from .steps.race import RaceResult, as_members, winner
-from .steps.run import AttemptOptions, Catch, Run, read_result
+from .steps.children import ContinueAsNew, Invoke, InvokeResult, Map
+from .steps.events import EventResult, Webhook, WebhookResult
+from .steps.run import AttemptOptions, Catch, Run, RunStepOptions, read_result
 from .steps.sleep import Sleep, SleepUntil
 
 if TYPE_CHECKING:
+    from ..views import WorkflowView
+
     _Adapter = logging.LoggerAdapter[logging.Logger]
 else:
     _Adapter = logging.LoggerAdapter
 
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 T = TypeVar("T")
+P = TypeVar("P")
+# Constrained, not bound: an enum of strings comes back as a string.
+Scalar = TypeVar("Scalar", bool, int, float, str, None)
+# What JSON spells as text
+Spelled = Decimal | date | time | timedelta | UUID
+
+
+@dataclass(frozen=True)
+class RaceResult:
+    """The member that ended first, its place among the members, and what it returned."""
+
+    name: str
+    index: int
+    result: Any
 
 
 class RunLogger(_Adapter):
-    """Names the run and its step in each line, and is silent while recorded steps are replayed."""
-
-    def __init__(self, run_id: str, runner: Runner) -> None:
+    def __init__(self, runner: Runner) -> None:
         super().__init__(logging.getLogger("workflow_app.run"))
-        self._run_id = run_id
         self._runner = runner
 
     def isEnabledFor(self, level: int) -> bool:
@@ -68,9 +76,9 @@ class RunLogger(_Adapter):
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         if self.isEnabledFor(level):
-            step = self._runner.step_name
-            place = printable(f"Run {self._run_id}" + (f", step {step!r}" if step else ""))
-            kwargs["extra"] = {**(kwargs.get("extra") or {}), "run_id": self._run_id, "step": step}
+            run_id, step = self._runner.request.run.run_id, self._runner.step_name
+            place = printable(f"Run {run_id}" + (f", step {step!r}" if step else ""))
+            kwargs["extra"] = {**(kwargs.get("extra") or {}), "run_id": run_id, "step": step}
             kwargs["stacklevel"] = kwargs.get("stacklevel", 1) + 1
             # Logging reads a % in the message only if there are arguments.
             self.logger.log(level, f"{place.replace('%', '%%') if args else place}: {msg}", *args, **kwargs)
@@ -79,12 +87,12 @@ class RunLogger(_Adapter):
 class WorkflowContext(Generic[Payload]):
     def __init__(self, request: Request, payload: Payload, runner: Runner) -> None:
         self.request_payload = payload
-        self._first_request = request
         self._runner = runner
+        runner.request = request
 
     @property
     def _request(self) -> Request:
-        return self._runner.request or self._first_request
+        return self._runner.request
 
     @property
     def workflow_run_id(self) -> str:
@@ -144,13 +152,64 @@ class WorkflowContext(Generic[Payload]):
     @cached_property
     def logger(self) -> RunLogger:
         """Names the run and its step in each line, and is silent while recorded steps are replayed."""
-        return RunLogger(self.workflow_run_id, self._runner)
+        return RunLogger(self._runner)
 
     def progress(self, value: Any) -> None:
         """Inside a step: report a small value, for ``Client.status`` and the admin. It is cheap to call."""
         self._runner.progress(value)
 
-    @Seen[RunMethod]()
+    @overload
+    def run(
+        self,
+        name: str,
+        function: Callable[[], object],
+        settings: StepSettings | None = None,
+        *,
+        returns: type[T],
+        **options: "Unpack[RunStepOptions]",
+    ) -> T: ...
+    @overload
+    def run(
+        self,
+        name: str,
+        function: Callable[[], Awaitable[Spelled] | Spelled],
+        settings: StepSettings | None = None,
+        **options: "Unpack[RunStepOptions]",
+    ) -> str: ...
+    @overload
+    def run(
+        self,
+        name: str,
+        function: Callable[[], Awaitable[Scalar]] | Callable[[], Scalar],
+        settings: StepSettings | None = None,
+        **options: "Unpack[RunStepOptions]",
+    ) -> Scalar: ...
+    @overload
+    def run(
+        self,
+        name: str,
+        function: Callable[[], list[Scalar]],
+        settings: StepSettings | None = None,
+        **options: "Unpack[RunStepOptions]",
+    ) -> list[Scalar]: ...
+    @overload
+    def run(
+        self,
+        name: str,
+        function: Callable[[], dict[str, Scalar]],
+        settings: StepSettings | None = None,
+        **options: "Unpack[RunStepOptions]",
+    ) -> dict[str, Scalar]: ...
+    @overload
+    def run(
+        self,
+        name: str,
+        function: Callable[[], object],
+        settings: StepSettings | None = None,
+        *,
+        returns: object = None,
+        **options: "Unpack[RunStepOptions]",
+    ) -> Any: ...
     def run(
         self,
         name: str,
@@ -213,32 +272,60 @@ class WorkflowContext(Generic[Payload]):
         )
         return self._step(step)
 
-    @Seen[WaitMethod]()
+    @overload
+    def wait_for_event(
+        self, name: str, event_id: Key, *, timeout: Duration = "7d", returns: type[T]
+    ) -> EventResult[T | None]: ...
+    @overload
+    def wait_for_event(
+        self, name: str, event_id: Key, *, timeout: Duration = "7d", returns: object = None
+    ) -> EventResult[Any]: ...
     def wait_for_event(
         self, name: str, event_id: Key, *, timeout: Duration = "7d", returns: Any = None
     ) -> EventResult:
         """Wait until someone notifies ``event_id``, or ``timeout`` passes."""
         if entry := self._runner.recorded(name, WAIT):
-            return self._runner.read(read_event, entry, returns)
-        return self._step(WaitForEvent(name, event_id, timeout=timeout, returns=returns))
+            return self._runner.read(events.read_event, entry, returns)
+        return self._step(events.WaitForEvent(name, event_id, timeout=timeout, returns=returns))
 
     def notify(
         self, name: str, event_id: Key, event_data: Any = None, *, run_id: Key | None = None
     ) -> list[Waiter]:
         """Send an event, and return who was woken. With ``run_id``, it is kept until that run waits."""
-        return self._step(Notify(name, event_id, event_data, run_id=run_id))
+        return self._step(events.Notify(name, event_id, event_data, run_id=run_id))
 
     def create_webhook(self, name: str) -> Webhook:
         """Make a secret URL whose requests ``wait_for_webhook`` receives."""
-        return self._step(CreateWebhook(name))
+        return self._step(events.CreateWebhook(name))
 
     def wait_for_webhook(self, name: str, webhook: Webhook, *, timeout: Duration = "7d") -> WebhookResult:
         """Wait for the next request to the webhook's URL. One that came early is kept."""
         if entry := self._runner.recorded(name, WAIT_FOR_WEBHOOK):
-            return self._runner.read(WaitForWebhook.read, entry)
-        return self._step(WaitForWebhook(name, webhook, timeout=timeout))
+            return self._runner.read(events.WaitForWebhook.read, entry)
+        return self._step(events.WaitForWebhook(name, webhook, timeout=timeout))
 
-    @Seen[InvokeMethod]()
+    @overload
+    def invoke(
+        self,
+        name: str,
+        target: "type[WorkflowView[P, Any]] | str",
+        payload: P | None = None,
+        *,
+        run_id: Key | None = None,
+        returns: type[T],
+        **options: "Unpack[ChildOptions]",
+    ) -> InvokeResult[T]: ...
+    @overload
+    def invoke(
+        self,
+        name: str,
+        target: "type[WorkflowView[P, Any]] | str",
+        payload: P | None = None,
+        *,
+        run_id: Key | None = None,
+        returns: object = None,
+        **options: "Unpack[ChildOptions]",
+    ) -> InvokeResult[Any]: ...
     def invoke(
         self,
         name: str,
@@ -252,7 +339,28 @@ class WorkflowContext(Generic[Payload]):
         """Start a child run, and wait for it to succeed, fail or be canceled."""
         return self._step(Invoke(name, target, payload, run_id=run_id, returns=returns, **options))
 
-    @Seen[MapMethod]()
+    @overload
+    def map(
+        self,
+        name: str,
+        target: "type[WorkflowView[P, Any]] | str",
+        payloads: Iterable[P],
+        *,
+        parallelism: int | None = None,
+        returns: type[T],
+        **options: "Unpack[ChildOptions]",
+    ) -> list[InvokeResult[T]]: ...
+    @overload
+    def map(
+        self,
+        name: str,
+        target: "type[WorkflowView[P, Any]] | str",
+        payloads: Iterable[P],
+        *,
+        parallelism: int | None = None,
+        returns: object = None,
+        **options: "Unpack[ChildOptions]",
+    ) -> list[InvokeResult[Any]]: ...
     def map(
         self,
         name: str,
@@ -265,22 +373,20 @@ class WorkflowContext(Generic[Payload]):
     ) -> list[InvokeResult]:
         """Start a child run for each payload, at most ``parallelism`` at a time, and return their results."""
         child = Invoke(name, target, None, run_id=None, returns=returns, **options)
-        return map_children(self._runner, child, payloads, parallelism)
+        return Map(child, payloads, parallelism).results(self._runner)
 
     def parallel(self, *steps: Step[Any]) -> list[Any]:
         """Run steps side by side, each in its own delivery, and return their results in declared order."""
-        for step in steps:
-            if not isinstance(step, Step):
-                raise UsageError(
-                    f"parallel() takes steps such as steps.Run(name, function), not {type(step).__name__}. "
-                    "Unpack a list with *."
-                )
+        _check_members(steps, "parallel() takes steps such as steps.Run(name, function)")
         return self._runner.steps(steps)
 
     def race(self, *steps: Step[Any]) -> RaceResult:
         """Wait for the first of several waits, sleeps and children to end, and withdraw the others."""
-        members = as_members(steps)
-        return winner(members, self._runner.steps(members))
+        Feature.RACE.require()
+        _check_members(steps, "race() takes steps such as steps.Sleep(name, duration)")
+        results = self._runner.steps(_as_contenders(steps))
+        index = next(index for index, result in enumerate(results) if result is not WITHDRAWN)
+        return RaceResult(steps[index].name, index, results[index])
 
     def saga(self) -> Saga:
         """A ``with`` block whose undos execute in reverse if ``StepFailed`` leaves it."""
@@ -305,3 +411,30 @@ class WorkflowContext(Generic[Payload]):
 
     def _step(self, step: Step[T]) -> T:
         return cast(T, self._runner.steps([step])[0])
+
+
+def _check_members(steps: Sequence[object], usage: str) -> None:
+    for step in steps:
+        if not isinstance(step, Step):
+            raise UsageError(f"{usage}, not {type(step).__name__}. Unpack a list with *.")
+
+
+def _as_contenders(steps: Sequence[Step[Any]]) -> list[Step[Any]]:
+    """Copies that are marked as members of a race, since the workflow may use its own steps again."""
+    if not steps:
+        raise UsageError("race() needs at least one step, or nothing could end it.")
+    members, event_ids = [copy(step) for step in steps], set()
+    for step in members:
+        if type(step).contender is Step.contender:
+            raise UsageError(
+                f"Step {step.name!r} is a {type(step).__name__}, which cannot be withdrawn if it loses a "
+                "race. Move it to a workflow of its own, and race steps.Invoke() of that."
+            )
+        if isinstance(step, events.WaitStep):
+            if step.event_id in event_ids:
+                raise UsageError(
+                    f"Step {step.name!r} waits for the same event as another in its race. Drop one."
+                )
+            event_ids.add(step.event_id)
+        step.in_race = len(members) > 1  # a step that has no rival is an ordinary step
+    return members

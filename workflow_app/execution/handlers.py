@@ -1,10 +1,9 @@
 """One handler for each kind of request."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ..codecs import chain, encryption
 from ..conf import conf
@@ -22,13 +21,18 @@ from ..protocol.options import RunOptions
 from ..protocol.reports import DeliveryReport, RunEnded, RunState
 from ..protocol.requests import Kind, Request
 from ..protocol.settings import NO_SETTINGS
-from ..protocol.wire import Callback, Failure
+from ..protocol.wire import Callback
 from . import around
 from .context import WorkflowContext
 from .executor import Environment, Executor
 from .outcomes import Fail, Outcome, Reject, RunIsOver, save
-from .runner import AfterFailure, DryRun
+from .runner import DryRun, Runner
 from .steps.call import call_out
+
+if TYPE_CHECKING:
+    from ..views import WorkflowView
+
+    View = WorkflowView[Any, Any]
 
 # Bytes of request bodies: the least that is worth keeping, and the most that is kept in all
 MIN_BYTES = 16 * 1024
@@ -37,24 +41,7 @@ CACHE_BYTES = 4 * 1024 * 1024
 _recent = RecentHistories(CACHE_BYTES)
 
 
-class Workflow(Protocol):
-    allow_empty: bool
-    payload_type: Any
-    result_type: Any
-
-    @property
-    def handles_failure(self) -> bool: ...
-
-    def workflow(self, context: WorkflowContext) -> object: ...
-
-    def on_failure(self, context: WorkflowContext, failure: Failure) -> object: ...
-
-    def parse_payload(self, data: Any) -> Any: ...
-
-    def run_defaults(self) -> RunOptions: ...
-
-
-def handle(workflow: Workflow, request: Request, environment: Environment) -> DeliveryReport:
+def handle(view: "View", request: Request, environment: Environment) -> DeliveryReport:
     """Answer a verified request, and give the report of the last delivery that the call made.
 
     Whatever is raised, even an interrupt, becomes the answer.
@@ -62,7 +49,7 @@ def handle(workflow: Workflow, request: Request, environment: Environment) -> De
     environment.report = DeliveryReport(request, clock.now())
     outside = is_delivering.set(True)
     try:
-        answer = _HANDLERS[request.kind](workflow, environment.report, environment)
+        answer = _HANDLERS[request.kind](view, request, environment)
     except RunIsOver:
         answer = answers.handled(request.run.run_id, "run-is-over")
     except BaseException as error:
@@ -76,8 +63,7 @@ def handle(workflow: Workflow, request: Request, environment: Environment) -> De
     return report
 
 
-def _delivery(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
-    request = report.request
+def _delivery(view: "View", request: Request, environment: Environment) -> Answer:
     if (version := request.version) != h.PROTOCOL_VERSION:
         raise ProtocolError(
             f"The request has protocol version {version!r:.20}, but this app speaks {h.PROTOCOL_VERSION!r}."
@@ -86,20 +72,19 @@ def _delivery(workflow: Workflow, report: DeliveryReport, environment: Environme
     history.check()
     if history.is_repeat:
         return answers.handled(request.run.run_id, "duplicate")
-    executor = Executor(history, environment, allow_empty=workflow.allow_empty)
+    executor = Executor(history, environment, allow_empty=view.allow_empty)
     context = WorkflowContext(request, None, executor)
 
     def run() -> Outcome:
-        if refusal := _parse(workflow, context, history.first.data):
+        if refusal := _parse(view, context, history.first.data):
             return refusal
         executor.hand_out(context.request_payload)
-        return executor.run(partial(workflow.workflow, context), workflow.result_type)
+        return executor.run(partial(view.workflow, context), view.result_type)
 
-    return around.outcome(context, run).conclude(environment.broker, environment.report)
+    return around.delivery(context, run).conclude(environment.broker, environment.report)
 
 
-def _call_result(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
-    request = report.request
+def _call_result(view: "View", request: Request, environment: Environment) -> Answer:
     request.body = request.body or _history(request, environment).own.data
     callback = Callback.parse(chain.unwrap(request.body, "The call's response", None))
     if callback.will_be_retried:
@@ -112,8 +97,7 @@ def _call_result(workflow: Workflow, report: DeliveryReport, environment: Enviro
     return answers.handled(request.run.run_id, "call-result-published")
 
 
-def _start(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
-    request = report.request
+def _start(view: "View", request: Request, environment: Environment) -> Answer:
     if is_trigger := request.kind is Kind.TRIGGER:
         payload = _history(request, environment).first.data
         request.history = None  # the run's real history begins with the start published here
@@ -123,12 +107,12 @@ def _start(workflow: Workflow, report: DeliveryReport, environment: Environment)
         request.run = replace(request.run, run_id=new_run_id())
         payload, settings = request.body, NO_SETTINGS
     values.check_size(len(payload), "The payload", conf.MAX_MESSAGE_SIZE)
-    dry_run = partial(_refusal, workflow, request, payload)
-    if refusal := around.outcome(WorkflowContext(request, None, DryRun()), dry_run):
-        return refusal.conclude(environment.broker, report)
+    dry_run = partial(_refusal, view, request, payload)
+    if refusal := around.delivery(WorkflowContext(request, None, DryRun()), dry_run):
+        return refusal.conclude(environment.broker, environment.report)
     headers = {name: value for name, value in h.users_own(request.headers).items() if value}
     content_type = headers.pop(h.CONTENT_TYPE, h.JSON)
-    options = RunOptions(settings, headers, request.labels).over(workflow.run_defaults())
+    options = RunOptions(settings, headers, request.labels).over(view.run_defaults())
     options = encryption.seal_options(replace(options, headers=encryption.open_headers(options.headers)))
     payload = payload if chain.is_stored_form(payload) else chain.wrap(payload, "payload")
     run = RunAddress(request.run.run_id, request.url)
@@ -136,59 +120,57 @@ def _start(workflow: Workflow, report: DeliveryReport, environment: Environment)
     return answers.handled(request.run.run_id, "started")
 
 
-def _failure_callback(workflow: Workflow, report: DeliveryReport, environment: Environment) -> Answer:
-    request = report.request
-    callback = Callback.parse(request.body)
+def _failure_callback(view: "View", request: Request, environment: Environment) -> Answer:
+    report, callback = environment.report, Callback.parse(request.body)
     request.run = replace(request.run, run_id=request.run.run_id or callback.run_id)
     if not request.retried:
         report.ending = RunEnded(request.run, clock.now(), RunState.FAILED, error=str(callback.answer.error))
         if not (request.reports_limit or callback.answer.is_final or callback.answer.is_signalled):
             report.exhausted = callback.answer.error.step
-    if not workflow.handles_failure:
+    if not view.handles_failure:
         return Answer(200)
-    if callback.answer.is_rejection and not workflow.allow_empty:  # a dry run would only repeat it
+    if callback.answer.is_rejection and not view.allow_empty:  # a dry run would only repeat it
         return Reject().conclude(environment.broker, report)
-    context = WorkflowContext[Any](request, None, AfterFailure())
+    context, payload = WorkflowContext[Any](request, None, Runner()), callback.source_body
 
     def call() -> Answer:
         try:
-            # In two stages, so that a payload which is refused is at least opened
-            context.request_payload = chain.read(callback.source_body, "The payload", "payload")
-            context.request_payload = workflow.parse_payload(_read_payload(workflow, callback.source_body))
-            if isinstance(_refusal(workflow, request, callback.source_body), Reject):
+            # First without the view's type, so that on_failure can see a payload which that type refuses
+            context.request_payload = chain.read(payload, "The payload", "payload")
+            if refusal := _parse(view, context, payload):
+                raise refusal.error
+            if isinstance(_refusal(view, request, payload), Reject):
                 return Reject().conclude(environment.broker, report)
         except BaseException as error:
-            # It is likely what failed the run, and that is when on_failure is needed.
+            # The same error is likely to have failed the run, and on_failure must still be called.
             errors.drop_frames(error)
-        failure = callback.failure
-        failure = replace(
-            failure, message=encryption.reveal(failure.message), stack=encryption.reveal(failure.stack)
-        )
-        result = workflow.on_failure(context, failure)
+        message, stack = map(encryption.reveal, (callback.failure.message, callback.failure.stack))
+        result = view.on_failure(context, replace(callback.failure, message=message, stack=stack))
         return Answer(200, result=chain.write(result, "The result of on_failure", None))
 
     return around.delivery(context, call)
 
 
-def _refusal(workflow: Workflow, request: Request, payload: bytes) -> Outcome | None:
+def _refusal(view: "View", request: Request, payload: bytes) -> Outcome | None:
     """None if the workflow reaches a step in a dry run, or needs none."""
-    if workflow.allow_empty:
+    if view.allow_empty:
         return None
     context = WorkflowContext(request, None, runner := DryRun())
-    if refusal := _parse(workflow, context, payload):
+    if refusal := _parse(view, context, payload):
         return refusal
     try:
-        workflow.workflow(context)
+        view.workflow(context)
     except BaseException:
         if not runner.reached_step:
             raise
     return None if runner.reached_step else Reject()
 
 
-def _parse(workflow: Workflow, context: WorkflowContext, payload: bytes) -> Fail | None:
+def _parse(view: "View", context: WorkflowContext, payload: bytes) -> Fail | None:
     """Give the context its payload. One that is refused would be so on every attempt."""
     try:
-        context.request_payload = workflow.parse_payload(_read_payload(workflow, payload))
+        data = chain.read(payload, "The payload", "payload", view.payload_type)
+        context.request_payload = view.parse_payload(data)
     except Exception as error:
         # By name, since each library of validators has a ValidationError of its own
         if {"ValueError", "TypeError", "ValidationError"} & {kind.__name__ for kind in type(error).__mro__}:
@@ -197,21 +179,31 @@ def _parse(workflow: Workflow, context: WorkflowContext, payload: bytes) -> Fail
     return None
 
 
-def _read_payload(workflow: Workflow, payload: bytes) -> Any:
-    return chain.read(payload, "The payload", "payload", workflow.payload_type)
-
-
 def _history(request: Request, environment: Environment) -> History:
-    if not request.run.run_id:
+    run_id, body = request.run.run_id, request.body
+    if not run_id:
         raise ProtocolError("The request has no Upstash-Workflow-RunId header.")
-    if request.history is None and request.body:
-        request.history = _parse_history(request.run.run_id, request.body)
-    elif request.history is None:
-        request.history = _fetch(request, environment)
+    if request.history is None:
+        request.history = _parse_history(run_id, body) if body else _fetch_history(request, environment)
     return request.history
 
 
-def _fetch(request: Request, environment: Environment) -> History:
+def _parse_history(run_id: str, body: bytes) -> History:
+    """A body that repeats its run's last one, byte for byte, is parsed only from where that ended."""
+    history = None
+    if (kept := _recent.take(run_id)) and body.startswith(kept.beginning):
+        with suppress(ProtocolError):  # parsing it whole will say where the fault is
+            kept.history.extend(parse_entries(b"[" + body[len(kept.beginning) :]))
+            history = kept.history
+    history = history or History(parse_entries(body))
+    # Take this delivery's part first: once the history is kept, another thread may extend it.
+    delivered = history.until(history.length)
+    if MIN_BYTES <= len(body) <= CACHE_BYTES:
+        _recent.keep(run_id, Kept(history, len(body), body.rstrip().removesuffix(b"]") + b","))
+    return delivered
+
+
+def _fetch_history(request: Request, environment: Environment) -> History:
     """A large history is not sent along. By now it may have grown past the delivered message."""
     entries = environment.broker.history(request.run.run_id)
     if entries is None:
@@ -224,28 +216,10 @@ def _fetch(request: Request, environment: Environment) -> History:
     raise ProtocolError(f"The run's history does not hold the delivered message {request.message_id!r}.")
 
 
-_HANDLERS: dict[Kind, Callable[[Workflow, DeliveryReport, Environment], Answer]] = {
+_HANDLERS = {
     Kind.DELIVERY: _delivery,
     Kind.CALL_RESULT: _call_result,
     Kind.TRIGGER: _start,
     Kind.PLAIN_START: _start,
     Kind.FAILURE_CALLBACK: _failure_callback,
 }
-
-
-def _parse_history(run_id: str, body: bytes) -> History:
-    """A body that repeats its run's last one, byte for byte, is parsed only from where that ended."""
-    history = _continued(_recent.take(run_id), body) or History(parse_entries(body))
-    # Taken first: once it is kept, another thread may extend it.
-    delivered = history.until(history.length)
-    if MIN_BYTES <= len(body) <= CACHE_BYTES:
-        _recent.keep(run_id, Kept(history, len(body), body.rstrip().removesuffix(b"]") + b","))
-    return delivered
-
-
-def _continued(kept: Kept | None, body: bytes) -> History | None:
-    if kept and body.startswith(kept.beginning):
-        with suppress(ProtocolError):  # parsing it whole will say where the fault is
-            kept.history.extend(parse_entries(b"[" + body[len(kept.beginning) :]))
-            return kept.history
-    return None

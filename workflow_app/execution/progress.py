@@ -1,26 +1,21 @@
-"""What a step in flight reports: that it is still running, and its progress."""
+"""The progress that a step in flight reports, and the thread that acts on whatever takes long."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import connections
 
 from ..codecs import chain
-from ..conf import conf
 from ..host.database import connection, in_callers_transaction, is_test_block
 from ..protocol import values
 from ..protocol.messages import RunAddress
-from ..protocol.reports import SLOW_STEP, StepReport, StepStarted
-from . import listeners
+from ..protocol.reports import SLOW_STEP, StepReport
 
 T = TypeVar("T")
-
 
 logger = logging.getLogger("workflow_app")
 
@@ -60,29 +55,7 @@ class Watcher(Generic[T]):
                 late = [self._watched.pop(key)[1] for key in keys]
             if late:
                 self._react(late)
-
-
-class SlowSteps(Watcher[StepStarted]):
-    """A quick step is over before anyone could look, so only a slow one costs a second transaction."""
-
-    @contextmanager
-    def watching(self) -> Iterator[Callable[[StepStarted], None] | None]:
-        """Around one delivery over HTTP. Gives the function to call when its step starts."""
-        delivery = object()
-        # Another thread could not see the rows of a transaction around the request, such as a test's.
-        is_visible = conf.RECORD and not connection().in_atomic_block
-        try:
-            yield partial(self.add, delivery) if is_visible else None
-        finally:
-            self.remove(delivery)
-
-
-def _record(news: list[StepStarted]) -> None:
-    listeners.record(news)
-    connections.close_all()
-
-
-slow_steps = SlowSteps(_record)
+                connections.close_all()
 
 
 class Progressed(NamedTuple):
@@ -92,7 +65,7 @@ class Progressed(NamedTuple):
 
 
 class Progress:
-    """Of one attempt. Another thread writes it, so the step never waits and no transaction hides it."""
+    """One attempt's progress. Another thread writes it, so no step waits and no transaction hides it."""
 
     def __init__(self, run: RunAddress, step: StepReport, keep: Callable[[Progressed], None]) -> None:
         self._run, self._step, self._keep = run, step, keep
@@ -133,7 +106,6 @@ class Progress:
 def _write(due: list[Progress]) -> None:
     for progress in due:
         progress.write()
-    connections.close_all()
 
 
 _watcher = Watcher(_write)

@@ -1,6 +1,5 @@
 """What a context asks of whatever runs the workflow, and the runners that execute nothing."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -19,20 +18,22 @@ class Pause(BaseException):
     """Unwinds the workflow when its delivery has done its part. ``except Exception`` lets it pass."""
 
 
-class Runner(ABC):
-    # Of the delivery in hand, which need not be the one that the call began with
-    request: Request | None = None
+class Runner:
+    """The executor overrides these defaults, which refuse every step, as ``on_failure`` needs."""
+
+    # Of the current delivery, which need not be the one that the workflow's call began with
+    request: Request
 
     def __init__(self) -> None:
-        # Those that the workflow is in, outermost first
+        # The sagas that the workflow is in, outermost first
         self.sagas: list[Saga] = []
 
-    @abstractmethod
     def steps(self, steps: Sequence[Step[Any]]) -> list[Any]:
         """The results of one step or of a group, if the workflow may go on with them."""
+        self.cancel()
 
-    @abstractmethod
-    def cancel(self) -> NoReturn: ...
+    def cancel(self) -> NoReturn:
+        raise UsageError("on_failure cannot use steps, since its run is over. Trigger another workflow.")
 
     @property
     def is_canceled(self) -> bool:
@@ -45,11 +46,11 @@ class Runner(ABC):
 
     @property
     def step_name(self) -> str | None:
-        """Of the step that is executing."""
+        """The name of the step that is executing, if one is."""
         return None
 
     def leaves_logging(self) -> bool:
-        """Whether a line from the code in hand was logged by an earlier pass, or will be by the next."""
+        """Whether to drop a log line, because an earlier replay has logged it or the next one will."""
         return False
 
     def progress(self, value: object) -> None:
@@ -86,17 +87,6 @@ class DryRun(Runner):
     def leaves_logging(self) -> bool:
         return True
 
-    def steps(self, steps: Sequence[Step[Any]]) -> NoReturn:
-        self.cancel()
-
     def cancel(self) -> NoReturn:
         self.reached_step = True
         raise Pause
-
-
-class AfterFailure(Runner):
-    def steps(self, steps: Sequence[Step[Any]]) -> NoReturn:
-        self.cancel()
-
-    def cancel(self) -> NoReturn:
-        raise UsageError("on_failure cannot use steps, since its run is over. Trigger another workflow.")

@@ -2,19 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from ..exceptions import Canceling, NonRetryableError, StepFailed, UndoFailed, UsageError
 from ..protocol import errors
+from ..protocol.generics import Unpack
 from ..protocol.settings import StepSettings
 from .runner import Runner
 from .steps.base import Attempt
-from .steps.run import Run
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from .steps.run import RunStepOptions
+from .steps.run import Run, RunStepOptions
 
 
 class Undo(Run[object]):
@@ -38,7 +33,7 @@ class Undo(Run[object]):
 
 
 class Saga:
-    """What ``context.saga()`` gives. It lives for one pass: each replay registers the undos again."""
+    """What ``context.saga()`` gives. Each replay makes a new one, and registers the undos again."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner

@@ -1,6 +1,6 @@
 """Finds this project's workflows in the URLconf, and turns a target into a URL."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from django.conf import settings
-from django.urls import Resolver404, URLPattern, URLResolver, get_resolver, get_script_prefix
+from django.urls import Resolver404, URLResolver, get_resolver, get_script_prefix
 from django.utils import translation
 from django.utils.encoding import iri_to_uri
 from django.utils.module_loading import import_string
@@ -45,11 +45,6 @@ class Endpoint:
     @property
     def name(self) -> str:
         return self.url_name or self.dotted_path
-
-    @property
-    def defaults(self) -> RunOptions:
-        defaults: RunOptions = self.view_class(**self.initkwargs).run_defaults()
-        return defaults
 
     def attribute(self, name: str) -> Any:
         return self.initkwargs.get(name, getattr(self.view_class, name))
@@ -101,8 +96,8 @@ def workflow_name(url: str) -> str:
 
 def name_of(target: Target) -> str:
     """The name of a target's workflow, also if its URL takes arguments."""
-    known = (each.name for each in endpoints() if target in (each.name, each.view_class, each.dotted_path))
-    return next(known, None) or workflow_name(resolve(target)[0])
+    found = _named_by(target)
+    return found[0].name if found else workflow_name(resolve(target)[0])
 
 
 def bare_url(url: str) -> str:
@@ -119,12 +114,12 @@ def resolve(target: Target) -> tuple[str, RunOptions]:
     else:
         url = conf.base_url + _path_of(target)
     endpoint = _local_endpoint(url)
-    return url, endpoint.defaults if endpoint else RunOptions()
+    return url, endpoint.view_class(**endpoint.initkwargs).run_defaults() if endpoint else RunOptions()
 
 
 def _local_endpoint(url: str) -> Endpoint | None:
-    path = local_path(url)
-    return endpoint_at(path) if path else None
+    path = url.removeprefix(conf.base_url)
+    return endpoint_at(path) if path.startswith("/") else None
 
 
 def _without_prefix(path: str) -> str | None:
@@ -136,26 +131,30 @@ def _without_prefix(path: str) -> str | None:
     return None
 
 
+def _named_by(target: Target) -> list[Endpoint]:
+    return [each for each in endpoints() if target in (each.name, each.view_class, each.dotted_path)]
+
+
 def _path_of(target: Target) -> str:
-    known = endpoints()
-    found = [each for each in known if target in (each.name, each.view_class, each.dotted_path)]
-    imported: Any = None if found else _import(target)
-    if hasattr(imported, "enqueue") and hasattr(imported, "module_path"):
+    imported: Any = target
+    if not (found := _named_by(target)) and isinstance(target, str):
+        with suppress(ImportError, TypeError, ValueError):
+            imported = import_string(target)
+    if not found and hasattr(imported, "enqueue") and hasattr(imported, "module_path"):
         return task_path(imported.module_path)
-    view_class = imported if _is_workflow(imported) else None
-    found = found or [each for each in known if each.view_class is view_class]
+    found = found or [each for each in endpoints() if each.view_class is imported]
     for endpoint in found:
         if endpoint.path is not None:
             return endpoint.path
     if found:
         raise UnknownWorkflow(f"The URL of {found[0].name} takes arguments. Give its path, from reverse().")
-    if view_class:
-        name = view_class.__name__
+    if _is_workflow(imported):
+        name = imported.__name__
         raise UnknownWorkflow(
             f"{name} has no URL. Add it to urlpatterns: "
             f'path("workflows/{name.lower()}/", {name}.as_view(), name="{name.lower()}").'
         )
-    names = ", ".join(sorted({endpoint.name for endpoint in known}))
+    names = ", ".join(sorted({endpoint.name for endpoint in endpoints()}))
     hint = f"Known workflows: {names}." if names else "There is none: add a WorkflowView to urlpatterns."
     raise UnknownWorkflow(f"{target!r:.200} is not a workflow. {hint}")
 
@@ -164,15 +163,8 @@ def _has_urls() -> bool:
     return bool(getattr(settings, "ROOT_URLCONF", None))
 
 
-def _import(target: Target) -> Any:
-    try:
-        return import_string(target) if isinstance(target, str) else target
-    except (ImportError, TypeError, ValueError):
-        return None
-
-
 def _is_workflow(view_class: object) -> bool:
-    # Told by its method, since the views import this module.
+    # Recognized by a method, since this module cannot import the views, which import it.
     return isinstance(view_class, type) and hasattr(view_class, "run_defaults")
 
 
@@ -202,25 +194,18 @@ def _endpoint_at(resolver: URLResolver, path: str) -> Endpoint | None:
 @lru_cache(maxsize=8)
 def _endpoints(resolver: URLResolver) -> list[Endpoint]:
     with translation.override(translation.get_supported_language_variant(settings.LANGUAGE_CODE)):
-        return list(_walk(resolver.url_patterns, "", []))
+        return list(_walk(resolver, "", ""))
 
 
-def _walk(
-    patterns: Sequence[URLPattern | URLResolver], namespace: str, parents: list[URLResolver]
-) -> Iterator[Endpoint]:
-    for pattern in patterns:
+def _walk(resolver: URLResolver, namespace: str, prefix: str) -> Iterator[Endpoint]:
+    for pattern in resolver.url_patterns:
+        regex = prefix + pattern.pattern.regex.pattern.removeprefix("^")
+        view: Any = pattern.callback
         if isinstance(pattern, URLResolver):
             inner = f"{namespace}{pattern.namespace}:" if pattern.namespace else namespace
-            yield from _walk(pattern.url_patterns, inner, [*parents, pattern])
-        elif _is_workflow(getattr(pattern.callback, "view_class", None)):
-            view: Any = pattern.callback
+            yield from _walk(pattern, inner, regex)
+        elif _is_workflow(getattr(view, "view_class", None)):
             url_name = namespace + pattern.name if pattern.name else None
-            yield Endpoint(
-                view.view_class, view.view_initkwargs, url_name, _spell([*parents, pattern]), (), {}
-            )
-
-
-def _spell(patterns: list[URLPattern | URLResolver]) -> str | None:
-    """The one path that nested patterns match. Unlike ``reverse``, it needs no name and adds no prefix."""
-    regex = "".join(pattern.pattern.regex.pattern.removeprefix("^") for pattern in patterns)
-    return next(("/" + iri_to_uri(text) for text, arguments in normalize(regex) if not arguments), None)
+            # Unlike reverse(), this needs no name and adds no script prefix.
+            paths = ("/" + iri_to_uri(text) for text, arguments in normalize(regex) if not arguments)
+            yield Endpoint(view.view_class, view.view_initkwargs, url_name, next(paths, None), (), {})

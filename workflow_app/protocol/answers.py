@@ -37,14 +37,14 @@ class Answer(NamedTuple):
     # Whether another attempt is forbidden, or would be turned down as this one was
     is_final: bool = False
     retry_after: int | None = None
-    # Whether no signal is owed for the step that failed. The failure callback brings this back.
+    # True if the failed step needs no further ``step_ended`` signal. The failure callback repeats this flag.
     is_signalled: bool = False
-    # Of a request that was handled: its run, and what was done
+    # For a request that was handled: its run, and what was done
     run_id: str = ""
     outcome: str = ""
-    # Of a failure callback: what ``on_failure`` returned, as JSON, or nothing if there is none
+    # For a failure callback: what ``on_failure`` returned, as JSON. Empty if the view has no ``on_failure``.
     result: str = ""
-    # As it came, if it came over HTTP
+    # The response that this answer was read from, if it came over HTTP
     response: Response | None = None
 
     @property

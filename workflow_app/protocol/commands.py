@@ -1,6 +1,6 @@
 """What the executor and the client ask of a broker.
 
-The engine applies a command as it is. ``brokers.qstash.encode`` writes it as QStash's headers and JSON,
+The engine applies a command as it is. ``qstash.encode`` writes it as QStash's headers and JSON,
 and ``engine.api.decode`` reads those into a command again.
 """
 
@@ -63,7 +63,7 @@ class StartRun:
     # Whether it repeats a trigger, now that the workflow has accepted it
     confirms_trigger: bool = False
     foreign: ForeignStart | None = None
-    # Whether its id was made for it, so that no other run and no event can have that
+    # Whether the run's id was just generated, so that no earlier run or early event needs to be looked for
     has_new_id: bool = field(default=False, compare=False)
 
 
@@ -149,13 +149,13 @@ class Notify:
     event_id: str
     data: bytes
     run_id: str | None = None
-    # A run takes one event with it
+    # Of the events with the same key, a run receives only one.
     idempotency_key: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class SetPaused:
-    """Let nothing start under a key, or let it again."""
+    """Pause or resume the deliveries under a key."""
 
     key: str
     is_paused: bool
@@ -163,7 +163,7 @@ class SetPaused:
 
 @dataclass(frozen=True, slots=True)
 class PinLimits:
-    """Override those of a key's limits that are given. With none given, all are the code's again."""
+    """Override the given limits of a key. With none given, the limits in the code apply again."""
 
     key: str
     parallelism: int | None = None
@@ -182,9 +182,9 @@ class Care(IntEnum):
     NONE = 0
     # A last attempt that is cut off is delivered once more, for its step to record the failure.
     CATCHES = 1
-    # So is a cancel, for the undos.
+    # A canceled run is delivered once more too, to execute its undos.
     UNDOES = 2
-    # It is canceled, and waits for its attempts in flight.
+    # The run is canceled, and waits for its attempts in flight.
     STOPPING = 3
     UNDOING = 4
 
@@ -223,7 +223,7 @@ class StartMap:
     run: RunAddress
     step: StepAddress
     child: StartRun
-    # JSON
+    # Each is JSON.
     payloads: list[str]
     parallelism: int | None
 

@@ -40,7 +40,7 @@ RETRY_AFTER = "retry-after"
 RETRY_DELAY = "upstash-retry-delay"
 SIGNATURE = "upstash-signature"
 TIMEOUT = "upstash-timeout"
-# On a failed answer, which the failure callback brings back: no signal is owed for its step.
+# On a failed answer whose step needs no further ``step_ended`` signal. The failure callback repeats it.
 SIGNALLED = "workflow-app-signalled"
 # Among a run's own headers: what middleware carries
 CARRIED = "workflow-app-carried"
@@ -81,7 +81,7 @@ _TRANSPORT_PREFIXES = (
     *(PREFIX, "akamai-", "cf-", "cloudfront-", "fastly-", "fly-", "proxy-"),
     *("x-amz-cf-", "x-envoy-", "x-forwarded-", "x-vercel-"),
 )
-# What a sender gives to be let in by a CDN, which adds none of these
+# Credentials that a sender gives to a CDN. A CDN never adds these, so they count as the user's own.
 CDN_CREDENTIALS = frozenset(
     {
         "cf-access-client-id",

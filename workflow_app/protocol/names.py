@@ -27,7 +27,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 class RunId(str):
     """What a trigger returns."""
 
-    # Whether that trigger made the run. ``None`` while it is put off until a commit.
+    # Whether that trigger made the run. ``None`` while the trigger waits for its transaction to commit.
     created: bool | None = None
 
 
@@ -46,15 +46,11 @@ def check_token(value: object, what: str) -> str:
     value = as_text(value)
     if isinstance(value, str) and _TOKEN.fullmatch(value):
         return value
-    if not isinstance(value, str):
-        raise BadArgument(
-            f"{value!r:.80} is not a valid {what}. "
-            f"It must be text of 1 to {MAX_NAME_LENGTH} characters, an integer or a UUID."
-        )
-    raise BadArgument(
-        f"{value!r:.80} is not a valid {what}. "
-        f"Use 1 to {MAX_NAME_LENGTH} ASCII letters, digits, dots, hyphens and underscores."
-    )
+    if isinstance(value, str):
+        fix = f"Use 1 to {MAX_NAME_LENGTH} ASCII letters, digits, dots, hyphens and underscores."
+    else:
+        fix = f"It must be text of 1 to {MAX_NAME_LENGTH} characters, an integer or a UUID."
+    raise BadArgument(f"{value!r:.80} is not a valid {what}. {fix}")
 
 
 def new_run_id() -> str:
@@ -65,6 +61,12 @@ def full_run_id(run_id: Key) -> str:
     """The id with its prefix, whether or not the caller wrote it."""
     bare = run_id.removeprefix(RUN_PREFIX) if isinstance(run_id, str) else run_id
     return RUN_PREFIX + check_token(bare, "run id")
+
+
+def check_run_id(run_id: object) -> str:
+    """An id as its sender spelled it, with or without the prefix."""
+    check_token(run_id.removeprefix(RUN_PREFIX) if isinstance(run_id, str) else run_id, "run id")
+    return str(run_id)
 
 
 def check_labels(label: Key | Iterable[Key] | None) -> list[str]:
@@ -128,9 +130,3 @@ def check_method(method: object) -> str:
     if isinstance(method, str) and method.upper() in METHODS:
         return method.upper()
     raise BadArgument(f"{method!r:.80} is not a method. Choose from {', '.join(METHODS)}.")
-
-
-def check_run_id(run_id: object) -> str:
-    """An id as its sender spelled it, with or without the prefix."""
-    check_token(run_id.removeprefix(RUN_PREFIX) if isinstance(run_id, str) else run_id, "run id")
-    return str(run_id)

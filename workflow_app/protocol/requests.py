@@ -27,7 +27,7 @@ class Request:
 
     kind: Kind
     run: RunAddress
-    # Those that the run was started with are among them.
+    # They include the headers that the run was started with.
     headers: Headers = field(default_factory=dict)
     labels: list[str] = field(default_factory=list)
     message_id: str = ""
@@ -36,7 +36,7 @@ class Request:
     configuration: StepSettings = NO_SETTINGS
     # Whether the broker says that the message had settings of its own
     marker: bool = False
-    # Of a call result: whose it is
+    # For a call result: the step that made the call
     step: StepAddress | None = None
     body: bytes = b""
     history: History | None = None
@@ -51,7 +51,7 @@ class Request:
     cut_off: ErrorDetails | None = None
     # Whether the broker will offer it to other workers, at no cost, if this one's code diverges
     can_be_handed_back: bool = False
-    # Of a task: its attempts, with this one as the last
+    # For a task: its attempts, with this one as the last
     attempts: Sequence[dict[str, Any]] = ()
 
     @property

@@ -1,4 +1,4 @@
-"""How a ``Run`` step's result is written: a value, a failure that was caught, or a cancel."""
+"""How results are written: a ``Run`` step's value, failure or cancel, a map's endings, an event's data."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ CANCELED = values.dumps({_FAILED: {"type": "Canceled", "message": "The run was c
 # Ends the error of a run that cannot be resumed. It is in the text, which every broker keeps.
 UNDONE = " Its saga was undone, so the run can be restarted, but not resumed."
 
-
+# A broker describes a request to a webhook with these, as the event's data.
 _TEXT_FIELDS = ("method", "proto", "host", "url")
 
 
 def write_value(text: str) -> str:
-    # Failures are told by their first characters. A space keeps a value that looks like one a value.
+    # A failure is recognized by its first characters. A space in front marks a value that begins alike.
     return f" {text}" if text.startswith(_FAILED_PREFIX) else text
 
 
@@ -60,7 +60,7 @@ def read_request(data: bytes) -> dict[str, Any] | None:
 
 
 def write_event_data(text: str) -> bytes:
-    """A user's JSON as event data. A space keeps data that looks like a request data."""
+    """A user's JSON as event data. A space in front marks data that looks like a webhook's request."""
     data = text.encode()
     return b" " + data if read_request(data) else data
 

@@ -1,4 +1,4 @@
-"""When QStash, and so the engine, tries a failed delivery again."""
+"""When QStash, and so the engine, tries a failed delivery again: by a hint, an expression or a backoff."""
 
 import ast
 import math
@@ -17,11 +17,10 @@ from .errors import BadArgument
 
 DEFAULT_RETRIES = 3
 MAX_DELAY = 86400.0
+# Characters in a retry delay's expression
+MAX_LENGTH = 256
 
 _HINTS = (h.RETRY_AFTER, "x-ratelimit-reset", "x-ratelimit-reset-requests", "x-ratelimit-reset-tokens")
-
-
-MAX_LENGTH = 256
 
 
 def retry_delay(answer: Answer, retried: int, expression: str | None, now: float) -> float:

@@ -6,25 +6,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
 from . import headers as h
 from .durations import Duration, plain_number, to_seconds
+from .generics import Unpack
 from .names import Key
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-    from .options import ScheduleOptions
+from .options import ScheduleOptions
 
 Overlap = Literal["skip", "allow", "queue"]
 
-# On each request of a tick's run. It is no header of the protocol's, so records and exports keep it.
+# A header on each request of a tick's run. It lacks the protocol's prefix, so records and exports keep it.
 SCHEDULED_FOR = "workflow-app-scheduled-for"
-# On a tick that QStash delivers
+# A header on a tick that QStash delivers
 SCHEDULE_NAME = "workflow-app-schedule"
 
 # Seconds
@@ -167,7 +164,7 @@ def _multiple(every: float, moment: float, further: int) -> float:
     return (round(moment * 1e6) // step + further) * step / 1e6
 
 
-# In an hour that the clocks repeat, cronsim compares what they show. So its answers are checked.
+# cronsim compares local times, which repeat when the clocks go back. So its ticks are checked as timestamps.
 @lru_cache(maxsize=1024)
 def _cron_after(ticks: Ticks, moment: int) -> float:
     found = map(datetime.timestamp, CronSim(ticks.cron or "", ticks.local(moment)))

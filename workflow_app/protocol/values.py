@@ -70,7 +70,7 @@ class _Encoder(DjangoJSONEncoder):
 
 
 class _EncoderForOthers(_Encoder):
-    """What a third party is sent never comes back, so a model may keep fields from it."""
+    """For a call's body. It is never read back, so a model may leave fields out of it."""
 
     may_omit_fields = True
 
@@ -131,7 +131,7 @@ def loads(text: str | bytes, decoder: json.JSONDecoder = _decoder) -> Any:
     if not isinstance(text, str):
         text = text.decode()
     try:
-        # Replay reads every result anew, and ``decode`` spends longer around a small one than on it.
+        # A replay reads every result again. For a small one, ``decode``'s wrapping costs more than the scan.
         value, end = decoder.scan_once(text, 0)  # type: ignore[attr-defined]
         if end == len(text):
             return value

@@ -1,10 +1,10 @@
 """The steps that start other runs: a child, a child for each of many payloads, or the next generation."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 from ...codecs import chain, encryption
 from ...conf import conf
@@ -14,7 +14,7 @@ from ...middleware import continuing, inheriting
 from ...protocol import headers as h
 from ...protocol import values
 from ...protocol.commands import MAX_INVOKE_DEPTH, Contender, ContinueRun, Invoker, StartMap, StartRun
-from ...protocol.generics import Value
+from ...protocol.generics import Unpack, Value
 from ...protocol.history import CONTINUE, INVOKE, MAP, StepEntry
 from ...protocol.messages import RunAddress
 from ...protocol.names import RUN_PREFIX, Key, full_run_id
@@ -25,12 +25,9 @@ from ..runner import Runner
 from .base import Attempt, RemoteStep
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
     from ...views import WorkflowView
 
 P = TypeVar("P")
-
 
 MAX_CHILDREN = 100_000
 
@@ -67,36 +64,32 @@ class Invoke(RemoteStep[InvokeResult]):
         self.options = usable(self.options)
 
     def send(self, attempt: Attempt) -> None:
-        attempt.broker.publish([self.start(attempt)])
+        attempt.broker.publish([self._start(attempt)])
 
     def contender(self, attempt: Attempt) -> Contender:
-        return Contender(attempt.step, start=self.start(attempt))
+        return Contender(attempt.step, start=self._start(attempt))
 
-    def resolve(self) -> tuple[str, RunOptions]:
+    def _start(self, attempt: Attempt) -> StartRun:
+        start = self.start_without_payload(attempt)
+        payload = chain.write_payload(self.payload, f"The payload of step {self.name!r}", start.run.url)
+        attempt.report.subject = start.run.run_id
+        return replace(start, body=payload.encode())
+
+    def start_without_payload(self, attempt: Attempt) -> StartRun:
         try:
-            return targets.resolve(self.target)
+            url, defaults = targets.resolve(self.target)
         except ValueError as error:  # another attempt would have the same target
             raise UsageError(f"Step {self.name!r} cannot start its child. {error}") from error
-
-    def start(self, attempt: Attempt) -> StartRun:
-        url = self.resolve()[0]
-        return self.start_with(
-            attempt, chain.write_payload(self.payload, f"The payload of step {self.name!r}", url)
-        )
-
-    def start_with(self, attempt: Attempt, payload: str) -> StartRun:
         depth = attempt.run.invoke_count + 1
         if depth > MAX_INVOKE_DEPTH:
             raise UsageError(f"Step {self.name!r} would nest runs more than {MAX_INVOKE_DEPTH} levels deep.")
-        url, defaults = self.resolve()
         # Derived from the step, so that a repeated delivery names the same child and is deduplicated.
         run_id = self.run_id or RUN_PREFIX + attempt.idempotency_key()[:24]
-        child, invoker = RunAddress(run_id, url, None, depth), Invoker(attempt.run, attempt.step)
-        # Only here, so that a child which has started is replayed whatever its headers
+        # The headers are checked only now, so that a child which has started is replayed whatever they are.
         options = replace(self.options, headers=check_run_headers(self.headers)).over(defaults)
-        options = inheriting(options, attempt.request.headers)
-        attempt.report.subject = run_id
-        return StartRun(child, payload.encode(), encryption.seal_options(options), invoker)
+        options = encryption.seal_options(inheriting(options, attempt.request.headers))
+        child = RunAddress(run_id, url, None, depth)
+        return StartRun(child, b"null", options, Invoker(attempt.run, attempt.step))
 
     def read(self, entry: StepEntry) -> InvokeResult:
         return self.result(values.decode(entry.out))
@@ -112,93 +105,78 @@ class Invoke(RemoteStep[InvokeResult]):
 
 
 class Map(RemoteStep[list[InvokeResult]]):
+    """One step on the engine. On QStash, a group with a copy of ``child`` for each payload."""
+
     kind = MAP
 
-    def __init__(self, child: Invoke, payloads: Sequence[Any], parallelism: int | None) -> None:
+    def __init__(self, child: Invoke, payloads: Iterable[Any], parallelism: int | None) -> None:
         super().__init__(child.name)
         self.child = child
-        self.payloads = payloads
+        self.payloads: Any = payloads
         self.parallelism = parallelism
+
+    def results(self, runner: Runner) -> list[InvokeResult]:
+        # The payloads are often a query, which a replay must not repeat.
+        if entry := runner.recorded(self.name, MAP):
+            return runner.read(self.read, entry)
+        self._check_arguments()
+        # A history from another broker, such as an export, keeps its form.
+        kind = runner.next_kind(self.name)
+        is_one_step = kind == MAP or (kind != INVOKE and Feature.LARGE_MAPS.is_active)
+        if kind is None or not is_one_step:
+            if self.parallelism:
+                Feature.MAP_PARALLELISM.require()
+            if len(self.payloads) > MAX_GROUP_SIZE:
+                Feature.LARGE_MAPS.require()
+        if is_one_step:
+            return cast(list[InvokeResult], runner.steps([self])[0])
+        members = [copy(self.child) for _ in self.payloads]
+        for member, payload in zip(members, self.payloads, strict=True):
+            member.payload = payload
+        return runner.steps(members)
+
+    def _check_arguments(self) -> None:
+        """It also makes a list of the payloads."""
+        name, payloads, limit = self.name, self.payloads, self.parallelism
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise UsageError(
+                f"parallelism= of step {name!r} must be a whole number above 0, or None, not {limit!r:.80}."
+            )
+        if isinstance(payloads, str | bytes | Mapping) or not isinstance(payloads, Iterable):
+            raise UsageError(
+                f"Step {name!r} needs a list of payloads, one for each child, not {type(payloads).__name__}."
+            )
+        self.payloads = list(islice(payloads, MAX_CHILDREN + 1))
+        if len(self.payloads) > MAX_CHILDREN:
+            raise UsageError(
+                f"Step {name!r} has more than {MAX_CHILDREN:,} payloads. Give each child several items."
+            )
 
     def check_features(self) -> None:
         self.child.check_features()
 
     def send(self, attempt: Attempt) -> None:
-        url = self.child.resolve()[0]
-        declared = targets.declared_type(url, "payload_type")
+        child = self.child.start_without_payload(attempt)
+        declared = targets.declared_type(child.run.url, "payload_type")
         payloads, size = [], 0
         for index, payload in enumerate(self.payloads):
-            payloads.append(
-                chain.write(payload, f"Payload {index} of step {self.name!r}", "payload", declared)
-            )
-            if (size := size + len(payloads[-1])) > conf.MAX_HISTORY_SIZE:
+            text = chain.write(payload, f"Payload {index} of step {self.name!r}", "payload", declared)
+            payloads.append(text)
+            if (size := size + len(text)) > conf.MAX_HISTORY_SIZE:
                 raise UsageError(
                     f"The payloads of step {self.name!r} are above the limit of {conf.MAX_HISTORY_SIZE:,} "
                     "bytes (MAX_HISTORY_SIZE). Pass ids, and let each child load its data."
                 )
-        child = self.child.start_with(attempt, "null")
         attempt.report.subject = f"{len(payloads)} {child.run.run_id}_"
         attempt.broker.control(StartMap(attempt.run, attempt.step, child, payloads, self.parallelism))
 
     def read(self, entry: StepEntry) -> list[InvokeResult]:
-        return _read(self.child, entry)
-
-
-def map_children(
-    runner: Runner, child: Invoke, payloads: Iterable[Any], parallelism: int | None
-) -> list[InvokeResult]:
-    # The payloads are often a query, which a replay must not repeat.
-    if entry := runner.recorded(child.name, MAP):
-        return runner.read(_read, child, entry)
-    listed = _checked(child.name, payloads, parallelism)
-    # A history from another broker, such as an export, keeps its form.
-    kind = runner.next_kind(child.name)
-    if kind == MAP or (kind != INVOKE and Feature.LARGE_MAPS.is_active):
-        if kind is None:
-            _check_features(listed, parallelism)
-        results: list[InvokeResult] = runner.steps([Map(child, listed, parallelism)])[0]
-        return results
-    _check_features(listed, parallelism)
-    return runner.steps([_with_payload(child, payload) for payload in listed])
-
-
-def _checked(name: str, payloads: Iterable[Any], parallelism: object) -> list[Any]:
-    if parallelism is not None and (type(parallelism) is not int or parallelism < 1):
-        raise UsageError(
-            f"parallelism= of step {name!r} must be a whole number above 0, or None, not {parallelism!r:.80}."
-        )
-    if isinstance(payloads, str | bytes | Mapping) or not isinstance(payloads, Iterable):
-        raise UsageError(
-            f"Step {name!r} needs a list of payloads, one for each child, not {type(payloads).__name__}."
-        )
-    listed = list(islice(payloads, MAX_CHILDREN + 1))
-    if len(listed) > MAX_CHILDREN:
-        raise UsageError(
-            f"Step {name!r} has more than {MAX_CHILDREN:,} payloads. Give each child several items."
-        )
-    return listed
-
-
-def _check_features(payloads: list[Any], parallelism: int | None) -> None:
-    if parallelism:
-        Feature.MAP_PARALLELISM.require()
-    if len(payloads) > MAX_GROUP_SIZE:
-        Feature.LARGE_MAPS.require()
-
-
-def _with_payload(child: Invoke, payload: Any) -> Invoke:
-    member = copy(child)
-    member.payload = payload
-    return member
-
-
-def _read(child: Invoke, entry: StepEntry) -> list[InvokeResult]:
-    if entry.out is None:
-        raise UsageError(
-            f"The results of step {entry.name!r} are above the limit of {conf.MAX_HISTORY_SIZE:,} bytes "
-            "(MAX_HISTORY_SIZE). Return less from its children."
-        )
-    return [child.result(fields) for fields in values.loads(entry.out)]
+        if entry.out is None:
+            raise UsageError(
+                f"The results of step {self.name!r} are above the limit of {conf.MAX_HISTORY_SIZE:,} bytes "
+                "(MAX_HISTORY_SIZE). Return less from its children."
+            )
+        return [self.child.result(fields) for fields in values.loads(entry.out)]
 
 
 class ContinueAsNew(RemoteStep[NoReturn]):
