@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -34,6 +35,12 @@ DEFAULT_POOL_SIZE = 4
 LIBRARIES = {"opentelemetry": "opentelemetry-api", "prometheus": "prometheus-client", "sentry": "sentry-sdk"}
 
 
+def problem(code: str, message: object, hint: str | None = None, subject: str | None = None) -> CheckMessage:
+    """An error or a warning, as the code's letter says."""
+    kind = Error if code.startswith("E") else Warning
+    return kind(str(message), hint, subject, f"workflow_app.{code}")
+
+
 def check_app(**_: Any) -> list[CheckMessage]:
     # The other checks read the settings, so they wait until those are valid.
     return check_settings() or [
@@ -59,18 +66,18 @@ def check_settings() -> list[CheckMessage]:
     try:
         given = given_settings()
     except ImproperlyConfigured as error:
-        return [Error(str(error), "Write WORKFLOW = {...}, or leave it out.", id="workflow_app.E001")]
-    problems: list[CheckMessage] = []
+        return [problem("E001", error, "Write WORKFLOW = {...}, or leave it out.")]
+    problems = []
     for key in sorted(map(str, given.keys() - KEYS)):
         close = [name for name in KEYS if vars(Conf)[name].variable == key]
         close = close or get_close_matches(key.upper(), KEYS, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(KEYS)}."
-        problems.append(Error(f"WORKFLOW has the unknown key {key!r}.", hint, id="workflow_app.E002"))
+        problems.append(problem("E002", f"WORKFLOW has the unknown key {key!r}.", hint))
     for key in KEYS:
         try:
             getattr(conf, key)
         except ImproperlyConfigured as error:
-            problems.append(Error(str(error), id="workflow_app.E003"))
+            problems.append(problem("E003", error))
     return problems
 
 
@@ -82,32 +89,43 @@ def check_qstash() -> Iterator[CheckMessage]:
         (conf.BASE_URL, "this project's public address", "BASE_URL", "UPSTASH_WORKFLOW_URL", "E005"),
         (conf.signing_keys, "a signing key", "CURRENT_SIGNING_KEY", "QSTASH_CURRENT_SIGNING_KEY", "E006"),
     ]
-    for value, what, key, variable, number in needs:
+    for value, what, key, variable, code in needs:
         if not value:
             hint = f"Set WORKFLOW[{key!r}], or the environment variable {variable}."
-            yield Error(f"QStash needs {what}.", hint, id=f"workflow_app.{number}")
+            yield problem(code, f"QStash needs {what}.", hint)
+
+
+def check_regions() -> list[CheckMessage]:
+    if conf.BROKER and Feature.LOCAL_RUNS.is_configured:
+        return []
+    home, token = conf.QSTASH_REGION, conf.QSTASH_TOKEN
+    if not token and (home or any(map(has_token, REGIONS))):
+        hint = f"Set {home}_QSTASH_TOKEN." if home else f"Set QSTASH_REGION to {' or '.join(REGIONS)}."
+        return [problem("W020", "QStash's regional variables are incomplete.", hint)]
+    try:
+        keyless = [region for region, account in conf.other_accounts.items() if not account.signing_keys]
+    except ImproperlyConfigured as error:
+        return [problem("E003", error)]
+    message = "Deliveries from {0} are refused, since it has a token but no signing key."
+    hint = "Set {0}_QSTASH_CURRENT_SIGNING_KEY and {0}_QSTASH_NEXT_SIGNING_KEY."
+    return [problem("W021", message.format(region), hint.format(region)) for region in keyless]
 
 
 def check_database() -> Iterator[CheckMessage]:
-    database = connection()
-    has_engine = Feature.LOCAL_RUNS.is_active or conf.API_TOKEN
-    if has_engine and database.vendor not in ("sqlite", "postgresql"):
-        yield Error(
-            f"The embedded engine needs SQLite or PostgreSQL, but {database.alias!r} is {database.vendor}.",
-            "Use QStash, or name another database in WORKFLOW['DATABASE'].",
-            id="workflow_app.E007",
-        )
+    if not (Feature.LOCAL_RUNS.is_active or conf.API_TOKEN):
+        return
+    if (vendor := connection().vendor) not in ("sqlite", "postgresql"):
+        message = f"The embedded engine needs SQLite or PostgreSQL, but {conf.DATABASE!r} is {vendor}."
+        yield problem("E007", message, "Use QStash, or name another database in WORKFLOW['DATABASE'].")
     tenant_apps = list(getattr(settings, "TENANT_APPS", ()))
     if getattr(settings, "HAS_MULTI_TYPE_TENANTS", False):
         public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
         kinds = getattr(settings, "TENANT_TYPES", {})
         tenant_apps = [app for name, kind in kinds.items() if name != public for app in kind["APPS"]]
-    if has_engine and any(app.partition(".")[0] == "workflow_app" for app in tenant_apps):
-        yield Error(
-            "Each tenant would keep its runs in its own schema, where no worker looks.",
-            "List workflow_app among the shared apps only, and drop its tables from the tenants' schemas.",
-            id="workflow_app.E012",
-        )
+    if any(app.partition(".")[0] == "workflow_app" for app in tenant_apps):
+        message = "Each tenant would keep its runs in its own schema, where no worker looks."
+        hint = "List workflow_app among the shared apps only, and drop its tables from the tenants' schemas."
+        yield problem("E012", message, hint)
 
 
 def check_router(*, deploy: bool) -> Iterator[CheckMessage]:
@@ -117,11 +135,11 @@ def check_router(*, deploy: bool) -> Iterator[CheckMessage]:
     """
     alias = conf.DATABASE
     if not router.allow_migrate(alias, "workflow_app") and _can_read_tables(alias) == deploy:
-        yield Error(
+        yield problem(
+            "E008",
             f"A database router keeps the app's tables out of {alias!r}.",
             "Let allow_migrate() accept workflow_app there, or change WORKFLOW['DATABASE']. "
             "With django-tenants, list the app in SHARED_APPS, and migrate the public schema first.",
-            id="workflow_app.E008",
         )
 
 
@@ -139,29 +157,54 @@ def check_workflows() -> Iterator[CheckMessage]:
     for endpoint in targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []:
         method, name = endpoint.view_class.workflow, endpoint.dotted_path
         if method is WorkflowView.workflow:
-            yield Error("It has no workflow.", "Define workflow(self, context).", name, "workflow_app.E009")
+            yield problem("E009", "It has no workflow.", "Define workflow(self, context).", name)
         elif inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
             hint = "Write it without `async` and `yield`."
-            yield Error("workflow() must be a plain method.", hint, name, "workflow_app.E010")
+            yield problem("E010", "workflow() must be a plain method.", hint, name)
         try:
             endpoint.view_class(**endpoint.initkwargs).run_defaults()
         except (ValueError, UnsupportedFeature) as error:
-            yield Error(f"Its run defaults are not valid: {error}", None, name, "workflow_app.E011")
+            yield problem("E011", f"Its run defaults are not valid: {error}", None, name)
+
+
+def check_values() -> Iterator[CheckMessage]:
+    if conf.ENCRYPTION_KEYS and not find_spec("cryptography"):
+        hint = 'pip install "django-workflow-app[encryption]"'
+        yield problem("E040", "WORKFLOW['ENCRYPTION_KEYS'] needs the library cryptography.", hint)
+    endpoints = targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []
+    for endpoint, name in product(endpoints, ("payload_type", "result_type")):
+        declared, subject = endpoint.attribute(name), endpoint.dotted_path
+        if declared is not None and not find_spec("pydantic"):
+            yield problem("E041", f"Its {name} needs the library pydantic.", types.INSTALL, subject)
+        elif declared is not None:
+            try:
+                types.of(declared)
+            except UsageError as error:
+                yield problem("E042", f"Its {name} is not valid: {error}", None, subject)
+    try:
+        if conf.LARGE_VALUE_STORAGE:
+            files.storage()
+    except InvalidStorageError as error:
+        hint = "Name an entry of STORAGES, and install the library of its backend."
+        yield problem("E043", f"WORKFLOW['LARGE_VALUE_STORAGE']: {error}", hint)
+    if conf.LARGE_VALUE_STORAGE and conf.LARGE_VALUE_SIZE > conf.MAX_MESSAGE_SIZE // 2:
+        message = "WORKFLOW['LARGE_VALUE_SIZE'] is so high that a value below it may not fit in a message."
+        yield problem("E044", message, "Keep it at or below half of MAX_MESSAGE_SIZE.")
 
 
 def check_schedules() -> Iterator[CheckMessage]:
     # Under QStash without BASE_URL no workflow has an address, which check_qstash reports.
     for endpoint, found in declarations() if Feature.LOCAL_RUNS.is_active or conf.BASE_URL else []:
         if isinstance(found, Exception):
-            yield Error(str(found), None, endpoint.dotted_path, "workflow_app.E030")
+            yield problem("E030", found, None, endpoint.dotted_path)
 
 
-def missing_library(extra: str, user: str) -> Error | None:
+def missing_library(extra: str, user: str) -> CheckMessage | None:
     try:
         import_module(f"workflow_app.contrib.{extra}")
     except ImportError:
         hint = f"Install it: pip install 'django-workflow-app[{extra}]'"
-        return Error(f"{user} needs the library {LIBRARIES[extra]}.", hint, id="workflow_app.E050")
+        return problem("E050", f"{user} needs the library {LIBRARIES[extra]}.", hint)
     return None
 
 
@@ -176,76 +219,53 @@ def check_middleware() -> Iterator[CheckMessage]:
             key = key_of(load(path))
         except Exception as error:
             hint = "Give the dotted path of a subclass of workflow_app.Middleware that takes no arguments."
-            yield Error(f"The middleware {path!r} cannot be loaded: {error}", hint, id="workflow_app.E051")
+            yield problem("E051", f"The middleware {path!r} cannot be loaded: {error}", hint)
             continue
         if key in keys:
-            yield Error(
-                f"The middleware {keys[key]!r} and {path!r} would both carry their values as {key!r}.",
-                "Remove one, or rename its class.",
-                id="workflow_app.E052",
-            )
+            message = f"The middleware {keys[key]!r} and {path!r} would both carry their values as {key!r}."
+            yield problem("E052", message, "Remove one, or rename its class.")
         keys[key] = path
 
 
 def check_sqlite() -> Iterator[CheckMessage]:
-    database = connection()
-    if database.vendor != "sqlite":
+    if (database := connection()).vendor != "sqlite":
         return
-    options = database.settings_dict["OPTIONS"]
+    options, where = database.settings_dict["OPTIONS"], f"DATABASES[{database.alias!r}]['OPTIONS']"
+    wal = "'init_command': 'PRAGMA journal_mode=WAL'"
     if str(options.get("transaction_mode")).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
-        yield Warning(
-            "Beside a worker, your own transactions on SQLite can fail with 'database is locked'.",
-            f"Set DATABASES[{database.alias!r}]['OPTIONS'] to "
-            "{'transaction_mode': 'IMMEDIATE', 'init_command': 'PRAGMA journal_mode=WAL'}.",
-            id="workflow_app.W001",
-        )
+        message = "Beside a worker, your own transactions on SQLite can fail with 'database is locked'."
+        yield problem("W001", message, f"Set {where} to {{'transaction_mode': 'IMMEDIATE', {wal}}}.")
     elif "wal" not in options.get("init_command", "").lower():
-        yield Warning(
-            "Without WAL, a worker's writes to SQLite block every reader.",
-            f"Add 'init_command': 'PRAGMA journal_mode=WAL' to DATABASES[{database.alias!r}]['OPTIONS'].",
-            id="workflow_app.W002",
-        )
+        message = "Without WAL, a worker's writes to SQLite block every reader."
+        yield problem("W002", message, f"Add {wal} to {where}.")
 
 
 def small_pools(concurrency: int) -> Iterator[CheckMessage]:
     for alias, database in connections.settings.items():
-        if pool := database["OPTIONS"].get("pool"):
-            sizes = {} if pool is True else pool
-            size = sizes.get("max_size") or sizes.get("min_size", DEFAULT_POOL_SIZE)
-            if size < concurrency:
-                yield Warning(
-                    f"The pool of {alias!r} has {size} connections for a worker's {concurrency} steps. "
-                    "A step that waits too long for one fails its attempt.",
-                    f"Set DATABASES[{alias!r}]['OPTIONS']['pool'] to {{'max_size': {concurrency}}}, "
-                    f"or run workers with --concurrency {size}.",
-                    id="workflow_app.W006",
-                )
+        pool = database["OPTIONS"].get("pool")
+        sizes = pool if isinstance(pool, dict) else {}
+        if pool and (size := sizes.get("max_size") or sizes.get("min_size", DEFAULT_POOL_SIZE)) < concurrency:
+            yield problem(
+                "W006",
+                f"The pool of {alias!r} has {size} connections for a worker's {concurrency} steps. "
+                "A step that waits too long for one fails its attempt.",
+                f"Set DATABASES[{alias!r}]['OPTIONS']['pool'] to {{'max_size': {concurrency}}}, "
+                f"or run workers with --concurrency {size}.",
+            )
 
 
 def check_production() -> Iterator[CheckMessage]:
     if not conf.BROKER:
-        yield Warning(
-            f"The broker is {conf.broker!r} only by the presence or absence of QSTASH_TOKEN.",
-            "Set WORKFLOW['BROKER'], so that a stray or missing variable cannot send runs elsewhere.",
-            id="workflow_app.W003",
-        )
-    if (
-        not Feature.WORKERS.is_active
-        and conf.BASE_URL
-        and _is_private(conf.BASE_URL)
-        and not _is_private(conf.QSTASH_URL)
-    ):
-        yield Warning(
-            f"QStash cannot reach {conf.BASE_URL}.",
-            "Set WORKFLOW['BASE_URL'] to this project's public address.",
-            id="workflow_app.W004",
-        )
+        message = f"The broker is {conf.broker!r} only by the presence or absence of QSTASH_TOKEN."
+        hint = "Set WORKFLOW['BROKER'], so that a stray or missing variable cannot send runs elsewhere."
+        yield problem("W003", message, hint)
+    is_called_by_qstash = conf.BASE_URL and not Feature.WORKERS.is_active
+    if is_called_by_qstash and _is_private(conf.BASE_URL) and not _is_private(conf.QSTASH_URL):
+        hint = "Set WORKFLOW['BASE_URL'] to this project's public address."
+        yield problem("W004", f"QStash cannot reach {conf.BASE_URL}.", hint)
     if 0 < len(conf.API_TOKEN) < MIN_TOKEN_LENGTH:
-        yield Warning(
-            "WORKFLOW['API_TOKEN'] is short enough to guess.",
-            f"Use at least {MIN_TOKEN_LENGTH} random characters.",
-            id="workflow_app.W005",
-        )
+        hint = f"Use at least {MIN_TOKEN_LENGTH} random characters."
+        yield problem("W005", "WORKFLOW['API_TOKEN'] is short enough to guess.", hint)
 
 
 def _is_private(url: str) -> bool:
@@ -254,65 +274,3 @@ def _is_private(url: str) -> bool:
         return not ipaddress.ip_address(host).is_global
     except ValueError:
         return "." not in host or host.endswith((".localhost", ".local", ".internal"))
-
-
-def check_values() -> Iterator[CheckMessage]:
-    if conf.ENCRYPTION_KEYS and not find_spec("cryptography"):
-        hint = 'pip install "django-workflow-app[encryption]"'
-        yield Error(
-            "WORKFLOW['ENCRYPTION_KEYS'] needs the library cryptography.", hint, id="workflow_app.E040"
-        )
-    for endpoint in targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []:
-        for name in ("payload_type", "result_type"):
-            yield from _check_type(name, endpoint)
-    try:
-        if conf.LARGE_VALUE_STORAGE:
-            files.storage()
-    except InvalidStorageError as error:
-        hint = "Name an entry of STORAGES, and install the library of its backend."
-        yield Error(f"WORKFLOW['LARGE_VALUE_STORAGE']: {error}", hint, id="workflow_app.E043")
-    if conf.LARGE_VALUE_STORAGE and conf.LARGE_VALUE_SIZE > conf.MAX_MESSAGE_SIZE // 2:
-        hint = "Keep it at or below half of MAX_MESSAGE_SIZE."
-        message = "WORKFLOW['LARGE_VALUE_SIZE'] is so high that a value below it may not fit in a message."
-        yield Error(message, hint, id="workflow_app.E044")
-
-
-def _check_type(name: str, endpoint: targets.Endpoint) -> Iterator[CheckMessage]:
-    if (declared := endpoint.attribute(name)) is None:
-        return
-    if not find_spec("pydantic"):
-        yield Error(
-            f"Its {name} needs the library pydantic.",
-            types.INSTALL,
-            endpoint.dotted_path,
-            "workflow_app.E041",
-        )
-        return
-    try:
-        types.of(declared)
-    except UsageError as error:
-        yield Error(f"Its {name} is not valid: {error}", None, endpoint.dotted_path, "workflow_app.E042")
-
-
-def check_regions(**_: Any) -> list[CheckMessage]:
-    try:
-        if conf.BROKER and Feature.LOCAL_RUNS.is_configured:
-            return []
-        home, token = conf.QSTASH_REGION, conf.QSTASH_TOKEN
-    except ImproperlyConfigured:  # the check of the settings reports it
-        return []
-    if not token and (home or any(map(has_token, REGIONS))):
-        hint = f"Set {home}_QSTASH_TOKEN." if home else f"Set QSTASH_REGION to {' or '.join(REGIONS)}."
-        return [Warning("QStash's regional variables are incomplete.", hint, id="workflow_app.W020")]
-    try:
-        keyless = [region for region, account in conf.other_accounts.items() if not account.signing_keys]
-    except ImproperlyConfigured as error:
-        return [Error(str(error), id="workflow_app.E003")]
-    return [
-        Warning(
-            f"Deliveries from {region} are refused, since it has a token but no signing key.",
-            f"Set {region}_QSTASH_CURRENT_SIGNING_KEY and {region}_QSTASH_NEXT_SIGNING_KEY.",
-            id="workflow_app.W021",
-        )
-        for region in keyless
-    ]

@@ -1,24 +1,18 @@
 """``include("workflow_app.urls")`` mounts the embedded engine's HTTP side."""
 
-from django.urls import URLPattern, URLResolver, include, path, re_path
+from django.urls import include, path, re_path
 
 from .engine.api import operations
-from .engine.api.views import resource
+from .engine.api.operations import resource
 
 app_name = "workflow_app"
 
-_failed_runs = [
-    path("dlq", resource(GET=operations.list_failed, DELETE=operations.discard_many)),
-    re_path(r"^dlq/(?P<action>resume|restart)$", resource(POST=operations.retry_many)),
-    re_path(r"^dlq/(?P<action>resume|restart)/(?P<dlq_id>[^/]+)$", resource(POST=operations.retry)),
-    path("dlq/<dlq_id>", resource(GET=operations.show_failed, DELETE=operations.discard)),
-]
-
-_api: list[URLPattern | URLResolver] = [
+_failed_runs = resource(GET=operations.list_failed, DELETE=operations.discard)
+_api = [
     path("publish/<path:url>", resource(POST=operations.publish)),
-    path("batch", resource(POST=operations.publish_batch)),
+    path("batch", resource(POST=operations.publish)),
     path("trigger/<path:url>", resource(POST=operations.trigger)),
-    path("batch/trigger", resource(POST=operations.trigger_batch)),
+    path("batch/trigger", resource(POST=operations.trigger)),
     path("wait/<path:event_id>", resource(POST=operations.wait)),
     # An event's id may hold slashes, so a run's is told by its prefix.
     re_path(r"^notify/(?:(?P<run_id>wfr_[^/]+)/)?(?P<event_id>.+)$", resource(POST=operations.notify)),
@@ -28,7 +22,11 @@ _api: list[URLPattern | URLResolver] = [
     path("workflows/runs/<run_id>", resource(GET=operations.history, DELETE=operations.end)),
     path("workflows/logs", resource(GET=operations.logs)),
     path("workflows/events", resource(GET=operations.logs)),
-    path("workflows/", include(_failed_runs)),
+    re_path(
+        r"^workflows/dlq/(?P<action>resume|restart)(?:/(?P<dlq_id>[^/]+))?$", resource(POST=operations.retry)
+    ),
+    path("workflows/dlq", _failed_runs),
+    path("workflows/dlq/<dlq_id>", _failed_runs),
     # Where the official SDK lists failed runs
     path("dlq", resource(GET=operations.list_failed)),
     path("flowControl", resource(GET=operations.list_keys)),

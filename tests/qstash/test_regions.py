@@ -137,6 +137,6 @@ def test_a_check_names_the_variable_that_is_wrong_or_missing(monkeypatch, variab
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
 
-    [problem] = check_settings() + check_regions()
+    [problem] = check_settings() or check_regions()
 
     assert advice in str(problem)

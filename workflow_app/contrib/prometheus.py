@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler
 from itertools import accumulate
 from socketserver import ThreadingTCPServer
-from typing import Any, Protocol
+from typing import Any
 
 from django.db import Error, connections
-from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
@@ -20,8 +19,11 @@ from prometheus_client.utils import floatToGoString
 
 from ..engine import listings
 from ..engine.worker import forks
+from ..engine.worker.loop import Worker
 from ..engine.worker.silence import own_connection
-from ..engine.worker.vitals import BUCKETS, Counters, Key, Vitals
+from ..engine.worker.supervisor import Supervisor
+from ..engine.worker.vitals import BUCKETS, Key
+from ..execution.listings import Queue
 from ..host import targets
 from ..host.database import connection
 from ..protocol.settings import DEFAULT_QUEUE
@@ -29,29 +31,7 @@ from ..protocol.settings import DEFAULT_QUEUE
 _TEXT = "text/plain; charset=utf-8"
 _LABELS = ["workflow", "outcome"]
 
-
-class Watched(Protocol):
-    @property
-    def counters(self) -> Counters: ...
-
-    def vitals(self) -> Vitals: ...
-
-
-class Metrics(Collector):
-    def __init__(self, watched: Watched) -> None:
-        self._watched = watched
-
-    def collect(self) -> Iterator[Metric]:
-        counts, vitals = self._watched.counters.read(), self._watched.vitals()
-        yield _counter(counts, "runs", "Runs that a worker has ended")
-        yield _counter(counts, "attempts", "Attempts that executed a step's function, or failed")
-        yield _durations(counts)
-        yield GaugeMetricFamily("workflow_threads", "How many steps may execute at once", vitals.threads)
-        yield GaugeMetricFamily("workflow_threads_busy", "How many are executing", vitals.busy)
-        yield GaugeMetricFamily("workflow_threads_hung", "Threads in an attempt that timed out", vitals.hung)
-        backlogs = _backlogs()
-        yield GaugeMetricFamily("workflow_database_up", "Whether the queues could be read", bool(backlogs))
-        yield from backlogs
+Watched = Worker | Supervisor
 
 
 def _counter(counts: Counter[Key], what: str, meaning: str) -> Metric:
@@ -93,16 +73,15 @@ def _backlogs() -> list[Metric]:
     families = [
         GaugeMetricFamily(f"workflow_queue_{name}", text, labels=["queue"]) for name, text in meanings.items()
     ]
-    for name in sorted({DEFAULT_QUEUE, *found}):
-        figures: tuple[float, ...] = (0, 0, 0, 0)
-        if queue := found.get(name):
-            figures = (queue.backlog, held[name], queue.age.total_seconds(), queue.workers)
+    found.setdefault(DEFAULT_QUEUE, Queue(DEFAULT_QUEUE, 0, None, 0, False))
+    for name, queue in sorted(found.items()):
+        figures = (queue.backlog, held[name], queue.age.total_seconds(), queue.workers)
         for family, figure in zip(families, figures, strict=True):
             family.add_metric([name], figure)
     return list(families)
 
 
-class Server(ThreadingTCPServer):
+class Server(ThreadingTCPServer, Collector):
     """Serves in a thread, from its creation until its ``with`` block ends."""
 
     allow_reuse_address = daemon_threads = True
@@ -113,8 +92,6 @@ class Server(ThreadingTCPServer):
         if hasattr(os, "register_at_fork"):  # or a process that a step forks would keep the port in use
             os.register_at_fork(after_in_child=self.socket.close)
         self.watched = watched
-        self.registry = CollectorRegistry()
-        self.registry.register(Metrics(watched))
         # One scrape at a time, so that scrapes take no more than one of the database's connections
         self.scraping = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.1,), name="workflow-metrics", daemon=True).start()
@@ -122,6 +99,18 @@ class Server(ThreadingTCPServer):
     def __exit__(self, *_: object) -> None:
         self.shutdown()
         self.server_close()
+
+    def collect(self) -> Iterator[Metric]:
+        counts, vitals = self.watched.counters.read(), self.watched.vitals()
+        yield _counter(counts, "runs", "Runs that a worker has ended")
+        yield _counter(counts, "attempts", "Attempts that executed a step's function, or failed")
+        yield _durations(counts)
+        yield GaugeMetricFamily("workflow_threads", "How many steps may execute at once", vitals.threads)
+        yield GaugeMetricFamily("workflow_threads_busy", "How many are executing", vitals.busy)
+        yield GaugeMetricFamily("workflow_threads_hung", "Threads in an attempt that timed out", vitals.hung)
+        backlogs = _backlogs()
+        yield GaugeMetricFamily("workflow_database_up", "Whether the queues could be read", bool(backlogs))
+        yield from backlogs
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -144,13 +133,12 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/metrics":
             encode, content_type = choose_encoder(self.headers.get("Accept", ""))
             with self.server.scraping:
-                return 200, content_type, encode(self.server.registry)
+                return 200, content_type, encode(self.server)
+        vitals, ok = self.server.watched.vitals(), (200, _TEXT, b"ok\n")
         if path == "/healthz":
-            is_stuck = self.server.watched.vitals().is_stuck
-            return (503, _TEXT, b"stuck\n") if is_stuck else (200, _TEXT, b"ok\n")
+            return (503, _TEXT, b"stuck\n") if vitals.is_stuck else ok
         if path == "/readyz":
-            is_ready = self.server.watched.vitals().is_ready
-            return (200, _TEXT, b"ok\n") if is_ready else (503, _TEXT, b"not ready\n")
+            return ok if vitals.is_ready else (503, _TEXT, b"not ready\n")
         return 404, _TEXT, b"There are /metrics, /healthz and /readyz.\n"
 
     def log_message(self, *_: Any) -> None:

@@ -5,7 +5,6 @@ import os
 import socket
 import threading
 import time
-from contextvars import ContextVar
 from functools import cache
 from http.client import HTTPResponse
 from typing import Any
@@ -20,9 +19,8 @@ MAX_REDIRECTS = 10
 _MAX_ORIGINS = 256
 _SCHEMES = ("http", "https")
 
-
-# By time.monotonic(), for the request that is being sent
-deadline: ContextVar[float] = ContextVar("deadline")
+# Has the thread's session, and the deadline of the request that it is sending, by time.monotonic()
+_thread = threading.local()
 
 
 class _Session(requests.Session):
@@ -53,21 +51,6 @@ class _Session(requests.Session):
         return bool(self.should_strip_auth(old_url, new_url))  # type: ignore[no-untyped-call]
 
 
-class _Pool(threading.local):
-    pid = 0
-
-    def renew(self) -> None:
-        self.pid = os.getpid()
-        self.session = _Session()
-        for scheme in _SCHEMES:
-            self.session.mount(f"{scheme}://", DeadlineAdapter())
-        self.session.max_redirects = MAX_REDIRECTS
-        self.environments: dict[str, Any] = {}
-
-
-_pool = _Pool()
-
-
 def send(
     method: str, url: str, headers: Headers, body: bytes, *, within: float = 3600, **options: Any
 ) -> requests.Response:
@@ -75,25 +58,26 @@ def send(
 
     Reading the answer, with its redirects, times out ``within`` seconds from now.
     """
-    if _pool.pid != os.getpid():  # a forked server must not share its parent's sockets
-        _pool.renew()
-    _pool.session.cookies.clear()
+    if getattr(_thread, "pid", None) != os.getpid():  # a forked server must not share its parent's sockets
+        _thread.pid, _thread.session, _thread.environments = os.getpid(), _Session(), {}
+        _thread.session.max_redirects = MAX_REDIRECTS
+        for scheme in _SCHEMES:
+            _thread.session.mount(f"{scheme}://", _DeadlineAdapter())
+    session: _Session = _thread.session
+    # Reading proxies and certificates costs as much as a request, so it is done once for each origin.
+    if (origin := urlsplit(url)[:2]) not in _thread.environments:
+        if len(_thread.environments) >= _MAX_ORIGINS:
+            _thread.environments.clear()
+        _thread.environments[origin] = session.merge_environment_settings(url, {}, None, None, None)
+    session.cookies.clear()
     request = requests.Request(method, url, headers=headers, data=body)
-    deadline.set(time.monotonic() + within)
-    return _pool.session.send(request.prepare(), **{**_environment(url), **options})
+    _thread.deadline = time.monotonic() + within
+    return session.send(request.prepare(), **{**_thread.environments[origin], **options})
 
 
-def _environment(url: str) -> Any:
-    """Proxies and certificates. Reading them costs as much as a request, so it is done once a host."""
-    origin = "://".join(urlsplit(url)[:2])
-    if origin not in _pool.environments:
-        if len(_pool.environments) >= _MAX_ORIGINS:
-            _pool.environments.clear()
-        _pool.environments[origin] = _pool.session.merge_environment_settings(url, {}, None, None, None)
-    return _pool.environments[origin]
+class _DeadlineAdapter(HTTPAdapter):
+    """A socket's timeout is for each read, so by itself it would let an answer trickle in for ever."""
 
-
-class DeadlineAdapter(HTTPAdapter):
     def get_connection_with_tls_context(self, *args: Any, **kwargs: Any) -> Any:
         pool: Any = super().get_connection_with_tls_context(*args, **kwargs)
         pool.ConnectionCls = _with_deadline(type(pool).ConnectionCls)
@@ -116,7 +100,7 @@ class _Reader(io.RawIOBase):
         self._stream = stream
         self._socket = sock
         self._patience = sock.gettimeout()
-        self._deadline = deadline.get()
+        self._deadline = _thread.deadline
 
     def readable(self) -> bool:
         return True

@@ -41,6 +41,7 @@ class AppModel(models.Model):
     class Meta:
         abstract = True
         base_manager_name = "objects"
+        default_permissions: ClassVar[Sequence[str]] = ()
 
 
 class JSONText(_TextField):

@@ -48,12 +48,6 @@ class Receipt(AppModel):
     out = models.TextField()
     created_at = models.FloatField()
 
-    class Meta(AppModel.Meta):
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.key
-
     @classmethod
     def once(cls, key: str, run_id: str, function: Callable[[], str]) -> str:
         """Commit the function's writes together with its text, unless an attempt has done so before."""
@@ -61,35 +55,26 @@ class Receipt(AppModel):
         ensure_connection()
         # An attempt that has timed out must not keep the next one waiting for its receipt.
         stop = current_stop.get()
-        with writing(
-            idle_limit=max(conf.DELIVERY_TIMEOUT, (stop and stop.timeout) or 0), keeps_isolation=True
-        ):
-            cls._mark_transaction(stop.lease if stop else "")
-            # Written first, so that a concurrent attempt waits here for this one's outcome.
-            if cls._insert(key, run_id):
+        idle_limit = max(conf.DELIVERY_TIMEOUT, (stop and stop.timeout) or 0)
+        with writing(idle_limit=idle_limit, keeps_isolation=True):
+            if stop and stop.lease and connection().vendor == "postgresql":
+                # Show the lease in pg_locks, so that another worker can end the transaction once it is lost.
+                mark = f"'{cls._meta.db_table}'::regclass::int, {lease_number(stop.lease):d}"
+                with connection().cursor() as cursor:
+                    cursor.execute(f"SELECT pg_advisory_xact_lock_shared({mark})")
+            try:
+                # Written first, so that a concurrent attempt waits here for this one's outcome.
+                with transaction.atomic(conf.DATABASE):
+                    cls.objects.create(key=key, run_id=run_id, created_at=clock.now())
+            except IntegrityError:
+                pass
+            else:
                 out = function()
                 # An UPDATE would read the index, and at SERIALIZABLE conflict with other steps' receipts.
                 Receipt.objects.upsert([Receipt(key=key, out=out, created_at=0)], ["out"])
                 return out
         # At REPEATABLE READ, the transaction could not see a receipt that it had waited for.
         return receipt.get().out
-
-    @classmethod
-    def _insert(cls, key: str, run_id: str) -> bool:
-        try:
-            with transaction.atomic(conf.DATABASE):
-                cls.objects.create(key=key, run_id=run_id, created_at=clock.now())
-        except IntegrityError:
-            return False
-        return True
-
-    @classmethod
-    def _mark_transaction(cls, lease: str) -> None:
-        """Show its lease in ``pg_locks``, so that another worker can end it once that is lost."""
-        if lease and connection().vendor == "postgresql":
-            with connection().cursor() as cursor:
-                mark = f"'{cls._meta.db_table}'::regclass::int, {lease_number(lease):d}"
-                cursor.execute(f"SELECT pg_advisory_xact_lock_shared({mark})")
 
 
 class OutboxItem(AppModel):
@@ -102,13 +87,10 @@ class OutboxItem(AppModel):
     created_at = models.FloatField()
     # When a worker next tries it
     due = models.FloatField()
-    # Whose it is to send, and until when nobody else may take it
+    # The sender that has claimed it, and until when no other sender may
     lease = models.CharField(max_length=32, db_index=True)
     leased_until = models.FloatField(default=0)
     error = models.TextField(default="")
-
-    class Meta(AppModel.Meta):
-        default_permissions = ()
 
     def __str__(self) -> str:
         return self.subject
@@ -158,12 +140,6 @@ class RunProgress(AppModel):
     value_json = models.TextField()
     written_at = models.FloatField()
 
-    class Meta(AppModel.Meta):
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return self.run_id
-
     @property
     def value(self) -> Any:
         return show(self.value_json)
@@ -171,8 +147,8 @@ class RunProgress(AppModel):
     @classmethod
     def of(cls, run: RunAddress) -> "RunProgress | None":
         row = cls.objects.filter(run_id=run.run_id).first()
-        is_namesakes = row and row.created_ms and run.created_ms and row.created_ms != run.created_ms
-        return None if is_namesakes else row
+        is_other_run = row and row.created_ms and run.created_ms and row.created_ms != run.created_ms
+        return None if is_other_run else row
 
     @classmethod
     def keep(cls, run: RunAddress, step: StepReport, value_json: str) -> None:

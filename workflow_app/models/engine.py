@@ -17,10 +17,14 @@ from .base import AppModel, JSONText, SettingsText
 ID_LENGTH = 40
 
 
+def _index(name: str, *fields: str, **where: object) -> models.Index:
+    """With ``where``, only the rows that match are indexed."""
+    return models.Index(fields=fields, name=name, condition=models.Q(**where) if where else None)
+
+
 class EngineModel(AppModel):
     class Meta(AppModel.Meta):
         abstract = True
-        default_permissions = ()
         required_db_features = ["supports_partial_indexes"]
 
 
@@ -40,7 +44,7 @@ class EngineRun(EngineModel):
     headers = JSONText(default=dict)
     settings = SettingsText()
     fairness_key = models.CharField(max_length=255, default="")
-    # Each with a comma on both sides, for searching
+    # Each label has a comma on both sides, for searching
     labels = models.TextField(default="")
     # Its URL and the headers that configure it, or nothing
     failure_callback = JSONText(default=dict)
@@ -83,10 +87,8 @@ class EngineRun(EngineModel):
             )
         ]
         indexes = [
-            models.Index(fields=["run_id", "created_ms"], name="workflow_run_identity"),
-            models.Index(
-                fields=["dlq_id"], condition=models.Q(dlq_id__isnull=False), name="workflow_run_dlq"
-            ),
+            _index("workflow_run_identity", "run_id", "created_ms"),
+            _index("workflow_run_dlq", "dlq_id", dlq_id__isnull=False),
         ]
 
     def __str__(self) -> str:
@@ -121,9 +123,6 @@ class EngineEntry(EngineModel):
     body = models.TextField()
     created_at = models.FloatField()
 
-    def __str__(self) -> str:
-        return self.message_id
-
 
 class EngineMessage(EngineModel):
     """Work that is not done yet. A row is deleted when it is, so the queue stays small."""
@@ -141,7 +140,7 @@ class EngineMessage(EngineModel):
         SLOT = "slot"
         # What the engine itself has yet to do about the run's children, also once the run has ended
         CHORE = "chore"
-        # Those that deliver nothing
+        # The kinds that deliver nothing
         INTERNAL = (WAIT, CHORE, SLOT)
 
     class State:
@@ -163,7 +162,7 @@ class EngineMessage(EngineModel):
     root = models.CharField(max_length=255)
     kind = models.CharField(max_length=16)
     lane = models.CharField(max_length=8, default=Lane.STEPS)
-    # Of its entry in the history
+    # The position of its entry in the history
     position = models.IntegerField(default=0)
     # The effective configuration, and whether the message brought its own
     settings = SettingsText()
@@ -190,25 +189,12 @@ class EngineMessage(EngineModel):
 
     class Meta(EngineModel.Meta):
         indexes = [
-            models.Index(fields=["state", "lane", "due", "id"], name="workflow_message_due"),
-            models.Index(fields=["run"], name="workflow_message_run"),
-            models.Index(
-                fields=["flow_key", "state", "lane", "due", "id"],
-                condition=models.Q(flow_key__isnull=False),
-                name="workflow_message_key",
-            ),
-            models.Index(
-                fields=["line", "due", "id"], condition=models.Q(state="queued"), name="workflow_message_line"
-            ),
-            models.Index(
-                fields=["event_id", "id"],
-                condition=models.Q(event_id__isnull=False),
-                name="workflow_message_waiter",
-            ),
+            _index("workflow_message_due", "state", "lane", "due", "id"),
+            _index("workflow_message_run", "run"),
+            _index("workflow_message_key", "flow_key", "state", "lane", "due", "id", flow_key__isnull=False),
+            _index("workflow_message_line", "line", "due", "id", state="queued"),
+            _index("workflow_message_waiter", "event_id", "id", event_id__isnull=False),
         ]
-
-    def __str__(self) -> str:
-        return self.id
 
     @property
     def attempt(self) -> dict[str, Any]:
@@ -233,10 +219,7 @@ class EngineEvent(EngineModel):
     created_at = models.FloatField()
 
     class Meta(EngineModel.Meta):
-        indexes = [models.Index(fields=["owner", "event_id", "id"], name="workflow_event_owner")]
-
-    def __str__(self) -> str:
-        return self.event_id
+        indexes = [_index("workflow_event_owner", "owner", "event_id", "id")]
 
 
 class EngineWorker(EngineModel):
@@ -291,18 +274,10 @@ class EngineLine(EngineModel):
 
     class Meta(EngineModel.Meta):
         indexes = [
-            models.Index(fields=["name"], name="workflow_line_name"),
-            models.Index(
-                fields=["held_by", "lane", "queue", "-priority", "turn", "since"], name="workflow_line_order"
-            ),
-            models.Index(
-                fields=["fairness_key", "held_by", "lane", "queue", "priority", "turn"],
-                name="workflow_line_fairness",
-            ),
+            _index("workflow_line_name", "name"),
+            _index("workflow_line_order", "held_by", "lane", "queue", "-priority", "turn", "since"),
+            _index("workflow_line_fairness", "fairness_key", "held_by", "lane", "queue", "priority", "turn"),
         ]
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class EngineKey(EngineModel):
@@ -328,12 +303,7 @@ class EngineKey(EngineModel):
     pinned_period = models.IntegerField(null=True)
 
     class Meta(EngineModel.Meta):
-        indexes = [
-            models.Index(fields=["key"], condition=models.Q(is_paused=True), name="workflow_key_paused"),
-        ]
-
-    def __str__(self) -> str:
-        return self.key
+        indexes = [_index("workflow_key_paused", "key", is_paused=True)]
 
     @property
     def limits(self) -> tuple[int, int, int]:
@@ -359,12 +329,9 @@ class EngineBacklog(EngineModel):
 
     class Meta(EngineModel.Meta):
         indexes = [
-            models.Index(fields=["key"], name="workflow_backlog_key"),
-            models.Index(fields=["lane", "queue", "wake_at"], name="workflow_backlog_wake"),
+            _index("workflow_backlog_key", "key"),
+            _index("workflow_backlog_wake", "lane", "queue", "wake_at"),
         ]
-
-    def __str__(self) -> str:
-        return self.key
 
 
 class EngineMap(EngineModel):
@@ -383,14 +350,11 @@ class EngineMap(EngineModel):
     total = models.IntegerField()
     started = models.IntegerField(default=0)
     done = models.IntegerField(default=0)
-    # Of the results so far
+    # The length of the children's results so far
     size = models.BigIntegerField(default=0)
 
     class Meta(EngineModel.Meta):
-        indexes = [models.Index(fields=["run"], name="workflow_map_run")]
-
-    def __str__(self) -> str:
-        return self.id
+        indexes = [_index("workflow_map_run", "run")]
 
     @property
     def room(self) -> int:
@@ -411,10 +375,7 @@ class EngineMapItem(EngineModel):
     value = models.TextField()
 
     class Meta(EngineModel.Meta):
-        indexes = [models.Index(fields=["map"], name="workflow_map_item")]
-
-    def __str__(self) -> str:
-        return self.id
+        indexes = [_index("workflow_map_item", "map")]
 
 
 class EngineGuard(EngineModel):
@@ -426,9 +387,6 @@ class EngineGuard(EngineModel):
     # The run that a debounce key has made last, and when that must start however busy the key is
     run = models.CharField(max_length=ID_LENGTH, default="")
     latest_start = models.FloatField(null=True)
-
-    def __str__(self) -> str:
-        return self.id
 
     @staticmethod
     def lock(names: list[str], now: float) -> list[str]:

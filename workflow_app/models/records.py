@@ -34,7 +34,7 @@ class WorkflowRun(AppModel):
 
     run_id = models.CharField(_("run id"), max_length=255)
     # Ids can be used again. QStash's reply to a trigger gives only the first message's id, and its
-    # callbacks only the creation time, so either tells a run from its namesakes.
+    # callbacks only the creation time, so either tells a run from others with its id.
     created_ms = models.BigIntegerField(null=True)
     first_message_id = models.CharField(max_length=255, null=True)
 
@@ -125,12 +125,7 @@ class WorkflowRun(AppModel):
         return (self.ended_at or to_datetime(clock.now())) - self.created_at
 
 
-LIVE_STATES = [
-    WorkflowRun.State.QUEUED,
-    WorkflowRun.State.RUNNING,
-    WorkflowRun.State.SLEEPING,
-    WorkflowRun.State.WAITING,
-]
+LIVE_STATES = [WorkflowRun.State(name) for name in ("queued", "running", "sleeping", "waiting")]
 
 
 class RunLabel(AppModel):
@@ -140,11 +135,7 @@ class RunLabel(AppModel):
     name = models.CharField(_("label"), max_length=255)
 
     class Meta(AppModel.Meta):
-        default_permissions = ()
         indexes = [models.Index(fields=["name", "run"], name="workflow_label_name")]
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class RecordedEntry(AppModel):
@@ -158,11 +149,7 @@ class RecordedEntry(AppModel):
     body = models.TextField()
 
     class Meta(AppModel.Meta):
-        default_permissions = ()
         constraints = [models.UniqueConstraint(fields=["run", "position"], name="workflow_entry_position")]
-
-    def __str__(self) -> str:
-        return self.message_id
 
 
 class RunStep(AppModel):
@@ -198,7 +185,6 @@ class RunStep(AppModel):
     class Meta(AppModel.Meta):
         verbose_name = _("step")
         verbose_name_plural = _("steps")
-        default_permissions = ()
         ordering = ["run_id", "number"]
         constraints = [models.UniqueConstraint(fields=["run", "number"], name="workflow_step_number")]
 
@@ -244,7 +230,6 @@ class Delivery(AppModel):
     class Meta(AppModel.Meta):
         verbose_name = _("delivery")
         verbose_name_plural = _("deliveries")
-        default_permissions = ()
 
     def __str__(self) -> str:
         return self.message_id
@@ -281,7 +266,6 @@ class StepConfigDecision(AppModel):
     class Meta(AppModel.Meta):
         verbose_name = _("settings decision")
         verbose_name_plural = _("settings decisions")
-        default_permissions = ()
 
     def __str__(self) -> str:
         return f"{self.step_name}: {self.action}"

@@ -1,5 +1,8 @@
 """What a transaction's changes leave to be done to other runs: gathered, and done together at its end."""
 
+from contextlib import suppress
+
+from ...execution.listings import Json
 from ...models import EngineRun
 from ..store import runs
 from ..store.transaction import Busy, Chore, Transaction
@@ -9,48 +12,32 @@ from . import maps, undoing
 MAX_LOCKED = 1000
 
 
-def cancel_children(transaction: Transaction, chores: list[Chore]) -> None:
-    for chore in chores:
-        left = chore.details["runIds"]
-        if len(transaction.runs) < MAX_LOCKED:
-            left = _cancel(transaction, chore.details["owner"], left)
-        if left:
-            rest = Chore(chore.name, chore.run, {**chore.details, "runIds": left})
-            transaction.enqueue_chore(rest, is_urgent=True)
-
-
-def _cancel(transaction: Transaction, owner: str, run_ids: list[str]) -> list[str]:
-    """Returns those that have to be tried again."""
-    transaction.flush()
-    live = EngineRun.objects.filter(run_id__in=run_ids, ended_at__isnull=True).only("run_id", "parent_step")
-    # The id may be someone else's.
-    children = [run for run in live if run.parent_step.get("owner") == owner]
-    # Children are locked before their parents, so whoever holds the parent must not wait for one.
-    pks = {child.id for child in children} - transaction.runs.keys()
-    transaction.runs.update((run.id, run) for run in runs.lock(transaction.sql, pks, waits=False))
-    return [child.run_id for child in children if not _ends(transaction, transaction.runs.get(child.id))]
-
-
-def _ends(transaction: Transaction, child: EngineRun | None) -> bool:
-    if not (child and child.is_live):
-        return False
-    try:
-        undoing.cancel(transaction, child)
-    except Busy:
-        return False
-    return True
-
-
-_HANDLERS = {
-    Chore.ABANDON: maps.abandon,
-    Chore.CANCEL: cancel_children,
-    Chore.ADVANCE: maps.advance,
-}
-
-
 def do(transaction: Transaction) -> None:
     while chores := transaction.chores:
         transaction.chores = []
-        for name, handle in _HANDLERS.items():
-            if named := [chore for chore in chores if chore.name == name]:
-                handle(transaction, named)
+        maps.abandon(transaction, {each.run.id: each.run for each in chores if each.name == Chore.ABANDON})
+        for chore in chores:
+            if chore.name == Chore.CANCEL and (left := _cancel_children(transaction, chore.details)):
+                rest = Chore(chore.name, chore.run, {**chore.details, "runIds": left})
+                transaction.enqueue_chore(rest, is_urgent=True)
+        maps.advance(transaction, [each for each in chores if each.name == Chore.ADVANCE])
+
+
+def _cancel_children(transaction: Transaction, details: Json) -> list[str]:
+    """Returns the ids of those that have to be tried again."""
+    left: list[str] = details["runIds"]
+    if len(transaction.runs) >= MAX_LOCKED:
+        return left
+    transaction.flush()
+    live = EngineRun.objects.filter(run_id__in=left, ended_at__isnull=True).only("run_id", "parent_step")
+    # Another run may have taken a child's id.
+    children = {run.id: run.run_id for run in live if run.parent_step.get("owner") == details["owner"]}
+    # Children are locked before their parents, so whoever holds the parent must not wait for one.
+    unlocked = children.keys() - transaction.runs.keys()
+    transaction.runs.update((run.id, run) for run in runs.lock(transaction.sql, unlocked, waits=False))
+    for pk in list(children):
+        if (child := transaction.runs.get(pk)) and child.is_live:
+            with suppress(Busy):
+                undoing.cancel(transaction, child)
+                del children[pk]
+    return list(children.values())

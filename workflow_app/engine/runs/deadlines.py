@@ -1,4 +1,4 @@
-"""A run's deadline. Any message that is settled after it fails the run, and a timer sees that one is."""
+"""A run's deadline. The first message that is settled after it fails the run, and a timer is due then."""
 
 from ...models import EngineMessage, EngineRun
 from ...protocol import answers

@@ -1,4 +1,4 @@
-"""Waiters, and the events that wake them."""
+"""Waiters, the events that wake them or are kept for them, and webhooks, which send events."""
 
 import hashlib
 from functools import partial
@@ -20,64 +20,49 @@ from ..store import messages, runs
 from ..store.formats import new_id
 from ..store.histories import find_steps
 from ..store.transaction import Transaction
-from . import generations, races
-from .lifecycle import add_result
+from . import generations, lifecycle, races
 
 Kind = EngineMessage.Kind
 
 MAX_KEPT_EVENTS = 1000
-
-
-# No event id has a control character.
+# An idempotency key is kept as an event whose id has this prefix, so it goes wherever the run's events go.
+# Nothing can wait for it, since no event id has a control character.
 KEY_PREFIX = "\t"
-
-
-# Stands where QStash has the account's id
+# Stands in a webhook's URL where QStash has the account's id
 OWNER = "embedded"
 
 
 def wait(transaction: Transaction, run: EngineRun, waiter: Wait) -> None:
-    transaction.flush()
     step = step_fields(*waiter.step)
     if _has_waited(transaction, run, step):
         return
-    if data := _take_kept(transaction, [run.id, run.run_id], waiter.event_id):
-        add_result(transaction, run, {**step, **data})
+    if event := runs.take_event(transaction.sql, [run.id, run.run_id], waiter.event_id):
+        lifecycle.add_result(transaction, run, {**step, "out": event.data})
     else:
-        _touch(transaction, run)
+        # Write the run, so that a caller with an older snapshot fails to lock it rather than miss the waiter.
+        transaction.change_run(run)
         deadline = transaction.now + waiter.timeout
         transaction.enqueue(run, Kind.WAIT, NO_SETTINGS, due=deadline, event_id=waiter.event_id, details=step)
 
 
-def _touch(transaction: Transaction, run: EngineRun) -> None:
-    """A caller whose snapshot is older then fails to lock the run, rather than act on half of it."""
-    transaction.change_run(run)
-
-
-def _take_kept(transaction: Transaction, owners: list[str], event_id: str | None) -> dict[str, str]:
-    """Consume the oldest kept event, and return it as a result's fields."""
-    event = runs.take_event(transaction.sql, owners, event_id)
-    return {"out": event.data} if event else {}
-
-
 def _has_waited(transaction: Transaction, run: EngineRun, fields: Json) -> bool:
     """A repeated wait must not take a second event."""
-    waiting = messages.waits_of(transaction.sql, run.id)
-    if any(message.details == fields for message in waiting):
+    transaction.flush()
+    if any(message.details == fields for message in messages.waits_of(transaction.sql, run.id)):
         return True
-    number = fields["stepId"]
     # Each earlier step has left an entry, so this one's result cannot come sooner.
-    rows = runs.entries_of_type(transaction.sql, run.id, STEP, number)
+    rows = runs.entries_of_type(transaction.sql, run.id, STEP, fields["stepId"])
     steps = (read_step(values.decode(from_base64(row.body))) for row in rows)
-    return any(step and not step.is_plan and step.number == number for step in steps)
+    return any(step and not step.is_plan and step.number == fields["stepId"] for step in steps)
 
 
 def time_out(transaction: Transaction, run: EngineRun, message: EngineMessage) -> None:
     if "race" in message.details and not races.open_plans(transaction, run, message.details):
         return
     # The sender of an early event may have died between its commit and ``catch_up``.
-    data = _take_kept(transaction, [run.run_id], message.event_id)
-    add_result(transaction, run, {**message.details, **(data or {"waitTimeout": True})})
+    event = runs.take_event(transaction.sql, [run.run_id], message.event_id)
+    ending: Json = {"out": event.data} if event else {"waitTimeout": True}
+    lifecycle.add_result(transaction, run, {**message.details, **ending})
 
 
 def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | None) -> list[Notified]:
@@ -89,10 +74,11 @@ def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | N
         transaction.lock(run_pks)
         # A run that was resumed meanwhile has taken its waiter along.
         current = [run.id for run_pk in run_pks if (run := transaction.current(run_pk))]
-        for message in _waiting(transaction, event_id, current):
+        # Only under its run's lock is a waiter sure to be still waiting.
+        for message in messages.lock_waiters(transaction.sql, event_id, transaction.now, current):
             run = transaction.runs[message.run]
             if run.id not in repeats:
-                repeats[run.id] = is_repeat(transaction, run.run_id, run, key)
+                repeats[run.id] = _is_repeat(transaction, run.run_id, run, key)
             if not repeats[run.id]:
                 woken.append(_wake(transaction, run, message, data))
         transaction.flush()
@@ -106,21 +92,18 @@ def notify_run(
     run = generations.lock_by_id(transaction, run_id)
     if run and not run.is_open:
         return Nobody("ended")
-    if is_repeat(transaction, run_id, run, key):
+    if _is_repeat(transaction, run_id, run, key):
         return Nobody("duplicate")
-    if run and (waiting := _waiting(transaction, event_id, [run.id])):
+    if run and (waiting := messages.lock_waiters(transaction.sql, event_id, transaction.now, [run.id])):
         return [_wake(transaction, run, waiting[0], data)]
     owner = run.id if run else run_id
-    if (
-        EngineEvent.objects.filter(owner=owner).exclude(event_id__startswith=KEY_PREFIX).count()
-        >= MAX_KEPT_EVENTS
-    ):
-        raise BrokerError(
-            f"Run {run_id} has {MAX_KEPT_EVENTS:,} events that it has not waited for.", QUOTA_EXCEEDED
-        )
+    kept = EngineEvent.objects.filter(owner=owner).exclude(event_id__startswith=KEY_PREFIX)
+    if kept.count() >= MAX_KEPT_EVENTS:
+        message = f"Run {run_id} has {MAX_KEPT_EVENTS:,} events that it has not waited for."
+        raise BrokerError(message, QUOTA_EXCEEDED)
     transaction.sql.insert([EngineEvent(new_id(), owner, event_id, to_base64(data), transaction.now)])
     if run:
-        _touch(transaction, run)
+        transaction.change_run(run)  # for the same reason as in ``wait``
     else:
         transaction.follow_ups.append(partial(catch_up, run_id=run_id, event_id=event_id))
     return Nobody("kept")
@@ -129,19 +112,14 @@ def notify_run(
 def catch_up(transaction: Transaction, run_id: str, event_id: str) -> None:
     """An event that came before its run had no run to lock, so the wait may have begun before its commit."""
     if run := generations.lock_by_id(transaction, run_id):
-        for message in _waiting(transaction, event_id, [run.id]):
+        for message in messages.lock_waiters(transaction.sql, event_id, transaction.now, [run.id]):
             if event := runs.take_event(transaction.sql, [run_id], event_id):
                 _wake(transaction, run, message, from_base64(event.data))
 
 
-def _waiting(transaction: Transaction, event_id: str, run_pks: list[str]) -> list[EngineMessage]:
-    """Only under its run's lock is a waiter sure to be still waiting."""
-    return messages.lock_waiters(transaction.sql, event_id, transaction.now, run_pks)
-
-
 def _wake(transaction: Transaction, run: EngineRun, message: EngineMessage, data: bytes) -> Notified:
     transaction.remove(message)
-    message_id = add_result(transaction, run, {**message.details, "out": to_base64(data)})
+    message_id = lifecycle.add_result(transaction, run, {**message.details, "out": to_base64(data)})
     return Notified(to_waiter(run, message), message_id, run.created_ms)
 
 
@@ -149,13 +127,8 @@ def to_waiter(run: EngineRun, message: EngineMessage) -> Waiter:
     return Waiter(run.run_id, run.url, moment(int(message.due) * 1000))
 
 
-# Knows an event that a run has had before, by its idempotency key.
-#
-# A key is kept as an event that nothing can wait for, so it goes wherever the run's kept events go.
-
-
-def is_repeat(transaction: Transaction, run_id: str, run: EngineRun | None, key: str | None) -> bool:
-    """Call it under the run's lock. Unless it is a repeat, the key is taken from now on."""
+def _is_repeat(transaction: Transaction, run_id: str, run: EngineRun | None, key: str | None) -> bool:
+    """Whether the run has had this idempotency key, which it has from now on. It needs the run's lock."""
     if key is None:
         return False
     owner = run.id if run else run_id

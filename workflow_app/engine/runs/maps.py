@@ -51,7 +51,8 @@ def advance(transaction: Transaction, chores: list[Chore]) -> None:
     for chore in chores:
         by_map[chore.run, chore.details["owner"]].append(chore.details)
     for (run, map_id), news in by_map.items():
-        if row := _find(transaction.sql, map_id, run.id):
+        # There is no row once the map has ended, or has moved to the run that resumes this one.
+        for row in transaction.sql.select(EngineMap, "WHERE id = %s AND run = %s", map_id, run.id):
             ends = {row.child_id(each["item"]): each["out"] for each in reversed(news) if "item" in each}
             _keep_results(transaction, row, ends)
             if run.is_live and row.room:
@@ -64,14 +65,13 @@ def advance(transaction: Transaction, chores: list[Chore]) -> None:
                 _finish(transaction, run, row)
 
 
-def abandon(transaction: Transaction, chores: list[Chore]) -> None:
-    """These runs are canceled, and their maps' children go with them."""
-    runs = {chore.run.id: chore.run for chore in chores}
-    for row in _of_runs(transaction.sql, set(runs)):
+def abandon(transaction: Transaction, canceled: dict[str, EngineRun]) -> None:
+    """The children of these runs' maps are canceled with them."""
+    for row in transaction.sql.select(EngineMap, "WHERE run IN %s", set(canceled)) if canceled else []:
         live = EngineMapItem.objects.filter(map=row.id, is_done=False, position__lt=row.started)
         for run_ids in chunks(list(live.values_list("id", flat=True)), BATCH_LENGTH):
             details = {"owner": row.id, "runIds": list(run_ids)}
-            transaction.chores.append(Chore(Chore.CANCEL, runs[row.run], details))
+            transaction.chores.append(Chore(Chore.CANCEL, canceled[row.run], details))
         _delete([row.id])
 
 
@@ -84,6 +84,10 @@ def carry_over(transaction: Transaction, failed: EngineRun, run: EngineRun) -> N
 
 def prune(run_pks: Collection[str]) -> None:
     _delete(list(EngineMap.objects.filter(run__in=run_pks).values_list("id", flat=True)))
+
+
+def _read_items(sql: SQL, ids: list[str], *fields: str) -> list[EngineMapItem]:
+    return sql.select(EngineMapItem, "WHERE id IN %s", ids, only=("id", *fields)) if ids else []
 
 
 def _keep_results(transaction: Transaction, row: EngineMap, ends: dict[str, str]) -> None:
@@ -136,18 +140,3 @@ def _finish(transaction: Transaction, run: EngineRun, row: EngineMap) -> None:
 def _delete(map_ids: list[str]) -> None:
     EngineMapItem.objects.filter(map__in=map_ids).delete()
     EngineMap.objects.filter(id__in=map_ids).delete()
-
-
-def _find(sql: SQL, map_id: str, run_pk: str) -> EngineMap | None:
-    """``None`` once the map has ended, or has moved to the run that resumes this one."""
-    found = sql.select(EngineMap, "WHERE id = %s AND run = %s", map_id, run_pk)
-    return found[0] if found else None
-
-
-def _of_runs(sql: SQL, run_pks: set[str]) -> list[EngineMap]:
-    return sql.select(EngineMap, "WHERE run IN %s", run_pks)
-
-
-def _read_items(sql: SQL, ids: list[str], *fields: str) -> list[EngineMapItem]:
-    """With only their ids and those fields."""
-    return sql.select(EngineMapItem, "WHERE id IN %s", ids, only=("id", *fields)) if ids else []

@@ -22,10 +22,10 @@ def begin(transaction: Transaction, run: EngineRun, race: StartRace) -> None:
     plans = [_plan(member, transaction.now) for member in members]
     for plan in plans:
         transaction.append(run, values.dumps(plan).encode(), STEP)
-    if ended := _stubbed(members) or _take_kept_event(run, members):
-        record(transaction, run, plans, {**ended, **membership})
+    if ended := _won_already(run, members):
+        _record_winner(transaction, run, plans, {**ended, **membership})
         return
-    timer = first_due(plans)
+    timer = _first_due(plans)
     for member, plan in zip(members, plans, strict=True):
         if timer and (member.event_id or plan is timer):
             # Each waiter ends with the race, so an event that comes after the deadline is kept.
@@ -50,13 +50,11 @@ def _plan(member: Contender, now: float) -> Json:
     return plan
 
 
-def _stubbed(members: list[Contender]) -> Json | None:
-    ended = (member for member in members if member.result is not None)
-    return next(({**step_fields(*member.step), **(member.result or {})} for member in ended), None)
-
-
-def _take_kept_event(run: EngineRun, members: list[Contender]) -> Json | None:
-    """The result of the member whose event came first, if any came before the race."""
+def _won_already(run: EngineRun, members: list[Contender]) -> Json | None:
+    """The result of a member that a test has stubbed, or else of the one whose event was kept first."""
+    for member in members:
+        if member.result is not None:
+            return {**step_fields(*member.step), **member.result}
     waits = {member.event_id: member.step for member in members if member.event_id}
     kept = EngineEvent.objects.filter(owner__in=[run.id, run.run_id], event_id__in=waits)
     if event := kept.order_by("id").first():
@@ -74,7 +72,7 @@ def open_plans(transaction: Transaction, run: EngineRun, member: Json) -> list[J
     return [] if is_decided else entries[: member["concurrent"]]
 
 
-def first_due(plans: list[Json]) -> Json | None:
+def _first_due(plans: list[Json]) -> Json | None:
     """The member that wins if nothing happens."""
     return min((plan for plan in plans if "due" in plan), key=lambda plan: plan["due"], default=None)
 
@@ -83,7 +81,7 @@ def decide(transaction: Transaction, run: EngineRun, result: Json) -> str:
     """A member has ended, or the race's deadline has come. Returns the id of the winner's entry."""
     if not (plans := open_plans(transaction, run, result)):
         return ""
-    timer = first_due(plans)
+    timer = _first_due(plans)
     # A child may end after the deadline, and yet before a worker has noticed that.
     if timer and (
         "waitTimeout" in result or (result["stepType"] == INVOKE and timer["due"] <= transaction.now)
@@ -96,10 +94,10 @@ def decide(transaction: Transaction, run: EngineRun, result: Json) -> str:
             transaction.remove(waiter)
     if children := [plan["child"] for plan in plans if "child" in plan]:
         transaction.chores.append(Chore(Chore.CANCEL, run, {"owner": result["owner"], "runIds": children}))
-    return record(transaction, run, plans, result)
+    return _record_winner(transaction, run, plans, result)
 
 
-def record(transaction: Transaction, run: EngineRun, plans: list[Json], result: Json) -> str:
+def _record_winner(transaction: Transaction, run: EngineRun, plans: list[Json], result: Json) -> str:
     losers = [
         {**_address(plan), "withdrawn": True} for plan in plans if plan["targetStep"] != result["stepId"]
     ]

@@ -12,7 +12,7 @@ from ...protocol.results import UNDONE
 from ...protocol.wire import label_header
 from ..store import formats
 from ..store.formats import last_answer, new_id
-from ..store.histories import to_entry
+from ..store.histories import load_history, to_entry
 from ..store.transaction import Transaction
 from . import deadlines, generations, lifecycle, maps, undoing
 
@@ -20,13 +20,13 @@ Kind = EngineMessage.Kind
 
 # A call type that every SDK skips
 RESUMED = "resumed"
-
-
+# How many of a run's steps an error names
 LISTED_NAMES = 20
+_INHERITED = ("url", "path", "timeout", "fairness_key", "failure_callback", "fetches_history", "attempts")
 
 
 def resume(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -> EngineRun:
-    run = successor(transaction, failed, overrides)
+    run = _successor(transaction, failed, overrides)
     run.parent, run.parent_step, run.awaits_sdk = failed.parent, failed.parent_step, failed.awaits_sdk
     run.care, failed.resumed_as = failed.care, run.id
     if failed.parent:
@@ -35,13 +35,12 @@ def resume(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -
     maps.carry_over(transaction, failed, run)
 
     rows = list(EngineEntry.objects.filter(run=failed.id).order_by("position"))
-    entries = [to_entry(row) for row in rows]
-    for entry, row in zip(entries, rows, strict=True):
+    for row in rows:
         # A step asks for its settings anew: changing them may be what mends the run.
-        call_type = RESUMED if entry.call_type == STEP_CONFIG else entry.call_type
-        transaction.copy(run, entry._replace(call_type=call_type), row.created_at)
+        call_type = RESUMED if row.call_type == STEP_CONFIG else row.call_type
+        transaction.copy(run, to_entry(row)._replace(call_type=call_type), row.created_at)
 
-    history, earliest = History(entries), overrides.timing.due(transaction.now)
+    history, earliest = History(list(map(to_entry, rows))), overrides.timing.due(transaction.now)
     unfinished = EngineMessage.objects.filter(run=failed.id).exclude(
         kind__in=[Kind.FAILURE_CALLBACK, Kind.CHORE, Kind.SLOT]
     )
@@ -54,13 +53,18 @@ def resume(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -
     return run
 
 
-def restart(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -> EngineRun:
-    run = successor(transaction, failed, overrides)
-    first = EngineEntry.objects.get(run=failed.id, position=0)
-    entry = transaction.append(run, to_entry(first).data, STEP)
-    due = overrides.timing.due(transaction.now)
+def restart(transaction: Transaction, ended: EngineRun, overrides: RunOptions, step: int = 1) -> EngineRun:
+    """Start again from the step with that number, with the results of those before it."""
+    run, due = _successor(transaction, ended, overrides), overrides.timing.due(transaction.now)
+    rows = list(EngineEntry.objects.filter(run=ended.id).order_by("position")[: 1 if step == 1 else None])
+    history = History([to_entry(row) for row in rows])
+    # Idempotency keys, receipts and children go by the id of the first entry, so it gets a new one.
+    first = transaction.append(run, history.first.data, STEP)
+    for result in filter(None, map(history.result, range(1, step))):
+        transaction.copy(run, to_entry(rows[result.position]), rows[result.position].created_at)
     transaction.enqueue(run, Kind.DELIVERY, run.settings, due=due)
-    lifecycle.report_queued(transaction, run, entry, due).origin_id = failed.run_id
+    queued = lifecycle.report_queued(transaction, run, first, due)
+    queued.origin_id, queued.is_under_way, queued.carried_steps = ended.run_id, step > 1, step - 1
     return run
 
 
@@ -69,23 +73,17 @@ def discard(transaction: Transaction, failed: EngineRun) -> None:
     transaction.change_run(failed)
 
 
-def successor(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -> EngineRun:
+def _successor(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -> EngineRun:
     run_id = new_run_id()
     run = EngineRun(
         id=new_id(),
         run_id=run_id,
         created_ms=int(transaction.now * 1000),
-        url=failed.url,
-        path=failed.path,
+        root=run_id,
         headers={**failed.headers, **label_header(overrides.labels)},
         settings=overrides.settings.over(failed.settings),
-        timeout=failed.timeout,
-        fairness_key=failed.fairness_key,
         labels=formats.labels_text(overrides.labels) or failed.labels,
-        failure_callback=failed.failure_callback,
-        fetches_history=failed.fetches_history,
-        root=run_id,
-        attempts=failed.attempts,
+        **{name: getattr(failed, name) for name in _INHERITED},
     )
     transaction.add_run(run)
     deadlines.begin(transaction, run, overrides.timing.due(transaction.now))
@@ -143,38 +141,25 @@ def rerun(transaction: Transaction, run_id: str, step: str) -> EngineRun:
         raise RunNotFound(run_id)
     if ended.is_live:
         raise BrokerError(f"Run {ended.run_id} is live. Cancel it, or wait for its end, before a rerun.", 409)
-    rows = list(EngineEntry.objects.filter(run=ended.id).order_by("position"))
-    history = History([to_entry(row) for row in rows])
-    number = _find(ended, history, step)
-    error = _error(ended)
+    error = last_answer(ended).error if ended.failure else ErrorDetails()
+    number = _find_step(ended, step, error.step)
     if number > 1 and (ended.care >= Care.UNDOING or error.message.endswith(UNDONE)):
         raise BrokerError(
             f"Run {ended.run_id} has undone a saga, so it can be rerun only from its first step.", 409
         )
-    run = successor(transaction, ended, RunOptions())
-    # Idempotency keys, receipts and children go by the id of the first entry, so it gets a new one.
-    first = transaction.append(run, history.first.data, STEP)
-    for earlier in range(1, number):
-        if result := history.result(earlier):
-            transaction.copy(run, to_entry(rows[result.position]), rows[result.position].created_at)
-    transaction.enqueue(run, Kind.DELIVERY, run.settings)
-    queued = lifecycle.report_queued(transaction, run, first, transaction.now)
-    queued.origin_id = ended.run_id
-    queued.is_under_way, queued.carried_steps = number > 1, number - 1
-    return run
+    return restart(transaction, ended, RunOptions(), number)
 
 
-def _find(run: EngineRun, history: History, name: str) -> int:
+def _find_step(run: EngineRun, name: str, failed_step: str | None) -> int:
     """The number of the step or, as a group is planned as a whole, of its group's first member."""
+    history = load_history(run)
     steps = {step.number: (step.name, step.group_size) for step in history.steps()}
     # The step that it had reached is not in the history.
     for message in EngineMessage.objects.filter(run=run.id, kind=Kind.WAIT):
         if wait := read_step(message.details):
             steps.setdefault(wait.number, (wait.name, wait.group_size))
-    upcoming = max(steps, default=0) + 1
-    is_between_steps = all(history.result(number) for number in steps)
-    if is_between_steps and (failed := _error(run).step):
-        steps[upcoming] = (failed, 1)
+    if failed_step and all(history.result(number) for number in steps):
+        steps[max(steps, default=0) + 1] = (failed_step, 1)
 
     numbers = sorted(number for number, (each, _) in steps.items() if each == name)
     if not numbers:
@@ -190,7 +175,3 @@ def _find(run: EngineRun, history: History, name: str) -> int:
     while (following := start + steps.get(start, ("", 1))[1]) <= numbers[0]:
         start = following
     return start
-
-
-def _error(run: EngineRun) -> ErrorDetails:
-    return last_answer(run).error if run.failure else ErrorDetails()

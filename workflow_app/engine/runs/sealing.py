@@ -1,40 +1,13 @@
-"""Encrypts what reaches the engine from outside, and opens what it sends there.
-
-It does so only for this project's own workflows: another service could not read it.
-"""
+"""Opens an event's data for another service, which could not read it encrypted."""
 
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from ...codecs import chain, encryption
+from ...codecs import chain
 from ...exceptions import ValueUnavailable
 from ...execution.broker import Feature
-from ...host import targets
 from ...models import EngineRun
-from ...protocol.commands import StartRun
-from ...protocol.headers import users_own
 from ...protocol.history import EVENT_WAITS, from_base64, to_base64
-
-T = TypeVar("T")
-
-
-def admit_event(data: bytes) -> bytes:
-    """Who will take it is not known yet, so it is wrapped for anyone."""
-    return chain.admit(data, "event") if Feature.WORKERS.is_active else data
-
-
-def admit_start(command: T) -> T:
-    if not (
-        isinstance(command, StartRun) and Feature.WORKERS.is_active and targets.local_path(command.run.url)
-    ):
-        return command
-    headers = command.options.headers
-    own = encryption.seal_headers(
-        {name: value for name, value in users_own(headers).items() if not encryption.is_sealed(value)}
-    )
-    options = replace(command.options, headers={**headers, **own})
-    return replace(command, body=chain.admit(command.body, "payload"), options=options)
 
 
 def for_run(run: EngineRun, result: dict[str, Any]) -> dict[str, Any]:

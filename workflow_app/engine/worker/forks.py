@@ -37,16 +37,12 @@ def protect_socket(raw: Any) -> None:
         _sockets.add(raw)
 
 
-def sockets() -> list[Any]:
-    """Every open connection to PostgreSQL that is known."""
+def sockets(alias: str | None = None) -> list[Any]:
+    """Every open connection to PostgreSQL that is known or, with an alias, those in use for it."""
     with _lock:
-        in_use = [each.connection for each in _databases if each.vendor == "postgresql"]
-        return [*_sockets, *filter(None, in_use)]
-
-
-def connections_to(alias: str) -> list[Any]:
-    with _lock:
-        return [raw for each in _databases if each.alias == alias and (raw := each.connection)]
+        postgresql = [each for each in _databases if each.vendor == "postgresql"]
+        in_use = [raw for each in postgresql if alias in (None, each.alias) and (raw := each.connection)]
+        return in_use if alias else [*_sockets, *in_use]
 
 
 def _before() -> None:

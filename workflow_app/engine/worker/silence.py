@@ -24,12 +24,12 @@ logger = logging.getLogger("workflow_app")
 # libpq's transaction status while a reply is awaited
 _ACTIVE = 1
 
-# Those that were open when one went silent, each with what the server last said of it
+# The connections that were open when another went silent, each with the server's last word on its state
 _doubted: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 
 
 def patience() -> float:
-    """Seconds. It leaves the time to connect again before a lease runs out."""
+    """How many seconds a statement may take. It leaves time to connect again before a lease runs out."""
     return max(conf.LEASE / 2, 1)
 
 
@@ -47,7 +47,7 @@ def own_connection(*, prepares: bool = False) -> Iterator[None]:
         return
 
     def with_deadline(execute: Callable[..., Any], *arguments: Any) -> Any:
-        # It stays until the next statement, and so covers a commit too.
+        # The deadline stays until the next statement, and so covers a commit too.
         _deadlines.add(database, database.connection, patience())
         return execute(*arguments)
 
@@ -92,7 +92,7 @@ def cut(raw: Any) -> None:
 
 def cut_unanswered() -> None:
     """Cut the doubted connections that wait for a reply which, twice in a row, the server does not owe."""
-    waiting = [raw for raw in forks.connections_to(conf.DATABASE) if is_doubted(raw) and _is_waiting(raw)]
+    waiting = [raw for raw in forks.sockets(conf.DATABASE) if is_doubted(raw) and _is_waiting(raw)]
     if not (waiting and connection().connection):
         return
     with connection().cursor() as cursor:

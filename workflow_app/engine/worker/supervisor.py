@@ -1,6 +1,11 @@
-"""Keeps a number of worker processes running. Python cannot stop a thread, but it can replace a process."""
+"""Keeps a number of worker processes running. Python cannot stop a thread, but it can replace a process.
+
+Each worker has a socket to the supervisor. It gets orders of one byte, and answers with heartbeats:
+lines of JSON with its statuses so far, its vitals, and what it has counted since the last one.
+"""
 
 import ctypes
+import json
 import logging
 import os
 import signal
@@ -11,7 +16,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from queue import Empty, SimpleQueue
 
 from django.db import Error, connections
@@ -23,34 +28,25 @@ from ...protocol.values import printable
 from ..queue import leases
 from .loop import Worker
 from .silence import own_connection
-from .vitals import Counters, Vitals
+from .vitals import Counters, Key, Vitals
 
 logger = logging.getLogger("workflow_app")
 
 # The environment variable that gives a worker its channel's descriptor and its id
 VARIABLE = "WORKFLOW_APP_SUPERVISOR"
-# Seconds between two statuses
+# Seconds between two heartbeats
 BEAT = 0.1
-
+# Seconds before a worker is started in place of one that could not start
+MIN_BACKOFF, MAX_BACKOFF = 0.5, 30.0
 _PR_SET_PDEATHSIG = 1
 
 
-# Seconds before a worker is started in place of one that could not start
-MIN_BACKOFF, MAX_BACKOFF = 0.5, 30.0
-
-
-# A worker's end of the channel to its supervisor.
-#
-# An order or a status is one byte. Between the statuses, a worker may send its counts as lines of text.
-
-
-class Status(IntEnum):
-    STARTING = 1
-    WORKING = 2
+class Status(IntFlag):
+    WORKING = 1
     # It finishes its steps, and is to be replaced.
-    RETIRING = 3
+    RETIRING = 2
     DONE = 4
-    FAILED = 5
+    FAILED = 8
 
 
 class Order(IntEnum):
@@ -60,58 +56,57 @@ class Order(IntEnum):
 
 
 class Channel:
+    """A worker's end of the socket."""
+
     def __init__(self, variable: str, max_memory: int | None) -> None:
         descriptor, self.worker_id = variable.split()
         self._socket = socket.socket(fileno=int(descriptor))
         self._socket.set_inheritable(False)
         self._socket.settimeout(BEAT)
-        self._max_memory = max_memory
-        self._status = Status.STARTING
-        self._counting: Worker | None = None
-        self._unsent = b""
+        self._max_memory, self._status, self._unsent = max_memory, Status(0), b""
         self._sending = threading.Lock()
 
     def attach(self, worker: Worker) -> None:
-        self._counting = worker if worker.is_counting else None
+        self._worker = worker
         if sys.platform == "linux":
             # The thread below cannot end the process while a step holds the GIL.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        threading.Thread(target=self._serve, args=(worker,), name="workflow-channel", daemon=True).start()
+        threading.Thread(target=self._serve, name="workflow-channel", daemon=True).start()
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._enter(Status.WORKING)
+        self._beat(Status.WORKING)
         try:
             yield
         except BaseException:
-            self._enter(Status.FAILED)
+            self._beat(Status.FAILED)
             raise
-        self._enter(Status.DONE)
+        self._beat(Status.DONE)
 
-    def _enter(self, status: Status) -> None:
-        self._status = max(self._status, status)
+    def _beat(self, status: int = 0) -> None:
         with self._sending, suppress(OSError):
-            self._socket.send(bytes([status]))
-            if worker := self._counting:
-                self._unsent += worker.counters.hand_over(worker.vitals())
+            self._status |= status
+            if status or not self._unsent:  # or heartbeats would pile up while the supervisor is frozen
+                counts = list(self._worker.counters.read(resets=True).items())
+                self._unsent += json.dumps([self._status, self._worker.vitals(), counts]).encode() + b"\n"
             while self._unsent:
                 self._unsent = self._unsent[self._socket.send(self._unsent) :]
 
-    def _serve(self, worker: Worker) -> None:
+    def _serve(self) -> None:
         while True:
             orders = self._receive()
             if Order.DRAIN in orders:
-                worker.stop()
+                self._worker.stop()
             if Order.TAKE_OVER in orders:
-                worker.take_over()
-            if self._status is Status.WORKING and (reason := self._reason_to_retire(worker)):
+                self._worker.take_over()
+            if self._status == Status.WORKING and (why := self._reason_to_retire()):
                 logger.warning(
-                    "Worker %d %s. It is replaced, and finishes its other steps.", os.getpid(), reason
+                    "Worker %d %s. It is replaced, and finishes its other steps.", os.getpid(), why
                 )
-                self._enter(Status.RETIRING)
-                worker.stop()
+                self._beat(Status.RETIRING)
+                self._worker.stop()
             if self._status < Status.DONE:
-                self._enter(self._status)
+                self._beat()
 
     def _receive(self) -> bytes:
         try:
@@ -123,22 +118,17 @@ class Channel:
             pass
         os._exit(1)  # the supervisor is gone
 
-    def _reason_to_retire(self, worker: Worker) -> str | None:
-        if worker.pool.hung:
+    def _reason_to_retire(self) -> str | None:
+        import resource  # Windows lacks it
+
+        if self._worker.pool.hung:
             return "has given up on a step that hangs"
+        megabyte = 2**20 if sys.platform == "darwin" else 2**10
+        used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
         # Only once it has done some work, or too low a limit would keep all work from being done.
-        if self._max_memory and worker.pool.has_started and (used := _peak_megabytes()) > self._max_memory:
+        if self._max_memory and self._worker.pool.has_started and used > self._max_memory:
             return f"has used {used:.0f} MB, which is above --max-memory"
         return None
-
-
-def _peak_megabytes() -> float:
-    import resource  # Windows lacks it
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-
-
-_STATUSES = bytes(Status)
 
 
 class Child:
@@ -146,48 +136,40 @@ class Child:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self.worker_id = leases.new_worker_id()
-        self.statuses: set[int] = set()
-        self._vitals, self._unread = Vitals(), b""
-        # Seconds, counted in looks, so that a supervisor that was itself held up blames nobody
-        self.silence = 0.0
+        self.status, self.vitals, self._unread = Status(0), Vitals(), b""
+        # Seconds without a heartbeat, counted in looks so that the supervisor's own delays are left out
+        self.quiet_for = 0.0
         self._channel, theirs = socket.socketpair()
         self._channel.setblocking(False)
         with theirs:
-            self.process = subprocess.Popen(
-                command,
-                env={**environment, VARIABLE: f"{theirs.fileno()} {self.worker_id}"},
-                pass_fds=[theirs.fileno()],
-            )
+            environment = {**environment, VARIABLE: f"{theirs.fileno()} {self.worker_id}"}
+            self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
 
     def look(self, counters: Counters) -> int | None:
-        """Take in what it has said, and return its exit status if it has ended."""
-        status = self.process.poll()
-        self.silence += BEAT
+        """Read its heartbeats, and return its exit status if it has ended."""
+        exit_status = self.process.poll()
+        self.quiet_for += BEAT
         with suppress(OSError):
-            while said := self._channel.recv(4096):
-                self.statuses.update(set(said).intersection(_STATUSES))
-                *lines, self._unread = (self._unread + said.translate(None, _STATUSES)).split(b"\n")
-                for line in lines:
-                    self._vitals = counters.take_in(line)
-                self.silence = 0
-        if status is not None:
+            while received := self._channel.recv(4096):
+                *lines, self._unread = (self._unread + received).split(b"\n")
+                for status, vitals, counts in map(json.loads, lines):
+                    self.status, self.vitals, self.quiet_for = Status(status), Vitals(*vitals), 0
+                    counters.add([(Key(*key), amount) for key, amount in counts])
+        if Status.WORKING in self.status and self.quiet_for > conf.LEASE:
+            self.vitals = self.vitals._replace(is_stuck=True, is_ready=False)
+        if exit_status is not None:
             self._channel.close()
-        return status
+        return exit_status
 
     def tell(self, order: Order) -> None:
         with suppress(OSError):
             self._channel.send(bytes([order]))
 
-    def vitals(self) -> Vitals:
-        if Status.WORKING in self.statuses and self.silence > conf.LEASE:
-            return self._vitals._replace(is_stuck=True, is_ready=False)
-        return self._vitals
-
     @property
-    def is_stuck(self) -> bool:
-        if self.statuses & {Status.DONE, Status.FAILED}:  # a thread that is no daemon keeps it from exiting
-            return self.silence > conf.LEASE
-        return Status.WORKING in self.statuses and self.silence > conf.DELIVERY_TIMEOUT + 1
+    def must_be_killed(self) -> bool:
+        if self.status >= Status.DONE:  # a thread that is no daemon keeps it from exiting
+            return self.quiet_for > conf.LEASE
+        return Status.WORKING in self.status and self.quiet_for > conf.DELIVERY_TIMEOUT + 1
 
 
 class Supervisor:
@@ -196,7 +178,7 @@ class Supervisor:
     ) -> None:
         self._command, self._environment, self._count, self._burst = command, environment, count, burst
         self._children: list[Child] = []
-        # Of all its workers, so that none of it is lost with one
+        # The workers' counts are added up here, so that they outlast a worker.
         self.counters = Counters()
         # The ids of workers that have died, and None at the end
         self._dead: SimpleQueue[str | None] = SimpleQueue()
@@ -209,8 +191,8 @@ class Supervisor:
     def vitals(self) -> Vitals:
         """Any thread may ask. One worker that retires is no fault, since it is being replaced."""
         children = list(self._children)
-        workers = [child.vitals() for child in children]
-        serving = [child.vitals() for child in children if Status.RETIRING not in child.statuses]
+        workers = [child.vitals for child in children]
+        serving = [child.vitals for child in children if Status.RETIRING not in child.status]
         return Vitals(
             is_stuck=bool(serving) and all(each.is_stuck for each in serving),
             is_ready=not self._draining and any(each.is_ready for each in serving),
@@ -235,7 +217,7 @@ class Supervisor:
 
     def _replenish(self) -> None:
         """One that retires is replaced while it finishes its steps, up to twice the number of processes."""
-        serving = sum(Status.RETIRING not in child.statuses for child in self._children)
+        serving = sum(Status.RETIRING not in child.status for child in self._children)
         if not self._draining and time.monotonic() >= self._next_start:
             for _ in range(min(self._count - serving, 2 * self._count - len(self._children))):
                 try:
@@ -248,26 +230,26 @@ class Supervisor:
         status = child.look(self.counters)
         if status is not None:
             self._children.remove(child)
-            self._bury(child, status)
-        elif child.is_stuck:
+            self._note_exit(child, status)
+        elif child.must_be_killed:
             logger.error(
-                "Worker %d has not answered for %.0f s, and is killed.", child.process.pid, child.silence
+                "Worker %d has not answered for %.0f s, and is killed.", child.process.pid, child.quiet_for
             )
             child.process.kill()
-            child.silence = 0
+            child.quiet_for = 0
         elif self._draining:
             child.tell(Order.DRAIN)
 
-    def _bury(self, child: Child, status: int) -> None:
-        if Status.DONE in child.statuses:
-            if Status.RETIRING in child.statuses:
+    def _note_exit(self, child: Child, status: int) -> None:
+        if Status.DONE in child.status:
+            if Status.RETIRING in child.status:
                 self._dead.put(child.worker_id)  # its hung steps have ended with it, and need no slots
             elif self._burst:
                 self._count -= 1
             return
         self._dead.put(child.worker_id)
         how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"status {status}"
-        if Status.WORKING in child.statuses and Status.FAILED not in child.statuses:
+        if Status.WORKING in child.status and Status.FAILED not in child.status:
             self._backoff = 0
             logger.error("Worker %d died with %s. Its messages are handed on.", child.process.pid, how)
         elif not self._draining:
@@ -286,7 +268,7 @@ class Supervisor:
         logger.error("%s; trying again in %.1f s.", cause, self._next_start - now)
 
     def _keep_leases(self) -> None:
-        # Twice, since the first time the dead worker's last transaction may still lock some of its messages
+        # How often to expire each dead worker's leases: twice, as its last transaction may still lock some
         to_expire: dict[str, int] = {}
         is_last = False
         with own_connection():
@@ -309,7 +291,7 @@ class Supervisor:
             leases.expire(worker_id)
             to_expire[worker_id] -= 1
         for child in list(self._children):
-            if Status.WORKING in child.statuses:
+            if Status.WORKING in child.status:
                 leases.extend(child.worker_id, clock.now())
             if to_expire:
                 child.tell(Order.TAKE_OVER)

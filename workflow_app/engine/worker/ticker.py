@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ...client import schedules
 from ...client.definitions import Definition
-from ...client.schedules import settle
 from ...host import clock
 from ...host.sql import SQL
 from ...models import EngineRun, WorkflowSchedule
@@ -20,32 +19,31 @@ from ..runs import lifecycle
 from ..store import runs
 from ..store.transaction import Transaction, begin
 
+logger = logging.getLogger("workflow_app")
+
 # Seconds between looks for a new schedule, or for the end of a run that ticks wait for
 POLL = 1.0
 # Seconds before another try at a schedule that is locked
 RETRY = 0.1
 # A worker that has not looked for so many seconds was out, and has missed the ticks in between.
 OUTAGE = 10.0
-
-
-logger = logging.getLogger("workflow_app")
-
-MAX_WAITING = 1000
 # Seconds before a schedule that a worker could not start is offered again
 MIN_BACKOFF, MAX_BACKOFF = 1, 600
-
-_CHANGED = ("definition", "settled_until", "due", "waiting", "first_waiting", "last_at", "last_run_id")
-
-
-SCHEDULES, RUNS = WorkflowSchedule._meta.db_table, EngineRun._meta.db_table
+MAX_WAITING = 1000
 BATCH_LENGTH = 100
 
-_BATCH = f"LIMIT {BATCH_LENGTH} FOR UPDATE SKIP LOCKED"
+SCHEDULES, RUNS = WorkflowSchedule._meta.db_table, EngineRun._meta.db_table
+_CHANGED = ("definition", "settled_until", "due", "waiting", "first_waiting", "last_at", "last_run_id")
 # A waiting tick can start. Of declared schedules, only those that the worker's own code has count.
 _UNBLOCKED = (
     "first_waiting IS NOT NULL AND NOT paused AND (name IN %s OR NOT is_declared) "
     f"AND NOT EXISTS (SELECT 1 FROM {RUNS} WHERE run_id = last_run_id AND ended_at IS NULL) "
     "ORDER BY first_waiting"
+)
+# When the next schedule that was made at run time is due, and whether a waiting tick can start
+_NEXT_DUE = (
+    f"SELECT (SELECT due FROM {SCHEDULES} WHERE due IS NOT NULL ORDER BY due LIMIT 1), "
+    f"(SELECT 1 FROM {SCHEDULES} WHERE {_UNBLOCKED} LIMIT 1)"
 )
 
 
@@ -66,8 +64,6 @@ class Ticker:
         self.declared = declared
         # When ``turn`` should next be called
         self.next_turn = -math.inf
-        # Whether the last turn may have left ticks that are due
-        self.is_behind = True
         self._queueing = [name for name, each in declared.items() if each.overlap == "queue"]
         # A heap of when to look at each declared schedule
         self._upcoming: list[tuple[float, str]] = []
@@ -79,7 +75,7 @@ class Ticker:
         if not self._is_declared:
             schedules.declare(self.declared)
             self._upcoming, self._is_declared = sorted((-math.inf, name) for name in self.declared), True
-        due, is_unblocked = _next_due(SQL(), self._queueing)
+        [(due, is_unblocked)] = SQL().read(_NEXT_DUE, self._queueing)
         own = self._upcoming[0][0] if self._upcoming else math.inf
         return -math.inf if is_unblocked else min(own, math.inf if due is None else due)
 
@@ -88,113 +84,82 @@ class Ticker:
         due, now = self.next_due(), clock.now()
         if now - self._turned_at > OUTAGE:
             self._awake_since = now
-        self._turned_at, self.next_turn, self.is_behind = now, min(due, now + POLL), due <= now
-        return self._tick(now) if self.is_behind else Ticked(0, [])
-
-    def _tick(self, now: float) -> Ticked:
+        self._turned_at, self.next_turn = now, min(due, now + POLL)
+        if due > now:
+            return Ticked(0, [])
         own: list[str] = []
         while self._upcoming and self._upcoming[0][0] <= now and len(own) < BATCH_LENGTH:
             own.append(heapq.heappop(self._upcoming)[1])
         done: set[str] = set()
         try:
             with begin(waits=False) as transaction:
-                sql = transaction.sql
-                found = lock_due(sql, now) + lock_unblocked(sql, self._queueing)
-                locked = {row.name: row for row in found + (lock_named(sql, own) if own else [])}
-                started = tick(transaction, list(locked.values()), self.declared, self._awake_since)
-            done = set(locked)
+                rows = self._lock(transaction.sql, now, own)
+                started = self._start_runs(transaction, rows)
+            done = {row.name for row in rows}
             if started:
                 wakeups.send_hint()
         finally:
-            # Whoever holds the lock of one that is not done may yet die.
+            # Look again soon at a schedule that another worker had locked: that worker may yet die.
             for name in own:
                 at = self.declared[name].ticks.after(now) if name in done else now + RETRY
                 heapq.heappush(self._upcoming, (at, name))
         if not done:
-            self.next_turn, self.is_behind = now + RETRY, False
+            self.next_turn = now + RETRY
         if rest := set(own) - done:
             # A row that is not locked but gone, as after a flush, has to be made again.
             self._is_declared = WorkflowSchedule.objects.filter(name__in=rest).count() == len(rest)
         return Ticked(started, transaction.reports)
 
+    def _lock(self, sql: SQL, now: float, own: list[str]) -> list[WorkflowSchedule]:
+        searches = {"due <= %s ORDER BY due": now, _UNBLOCKED: self._queueing}
+        locked: dict[str, WorkflowSchedule] = {}
+        for where, value in (searches | {"name IN %s": own} if own else searches).items():
+            clauses = f"WHERE {where} LIMIT {BATCH_LENGTH} FOR UPDATE SKIP LOCKED"
+            locked |= {row.name: row for row in sql.select(WorkflowSchedule, clauses, value)}
+        return list(locked.values())
 
-def tick(
-    transaction: Transaction,
-    rows: list[WorkflowSchedule],
-    declared: Mapping[str, Definition],
-    awake_since: float,
-) -> int:
-    """Start what these locked schedules owe, and return how many runs that is."""
-    now, live, starts = transaction.now, _live_runs(transaction, rows), []
-    for row in rows:
-        row.last_run_id = live.get(row.name, row.last_run_id)
-        try:
-            definition = declared[row.name] if row.is_declared else Definition.load(row.name, row.definition)
-            starts += _advance(row, definition, now, awake_since, is_busy=row.name in live)
-        except Exception as error:
-            # Most likely this worker lacks the workflow, and a newer one has it.
-            logger.warning("Schedule %s cannot start its run here: %s", row.name, printable(error))
-            late = (now - row.settled_until) / 100
-            row.due = None if row.is_declared else now + min(max(late, MIN_BACKOFF), MAX_BACKOFF)
-            row.first_waiting = None
-    if starts:
-        lifecycle.start(transaction, starts)
-    transaction.sql.update(rows, _CHANGED)
-    return len(starts)
+    def _start_runs(self, transaction: Transaction, rows: list[WorkflowSchedule]) -> int:
+        """Start what these locked schedules owe, and return how many runs that is."""
+        now, starts = transaction.now, []
+        run_ids = [row.last_run_id for row in rows if row.last_run_id]
+        latest = runs.latest(transaction.sql, run_ids) if run_ids else {}
+        for row in rows:
+            last = runs.last_resumed(latest.get(row.last_run_id))
+            if last and last.is_live:
+                row.last_run_id = last.run_id  # a resumed run has a new id
+            try:
+                starts += self._advance(row, now, is_busy=bool(last and last.is_live))
+            except Exception as error:
+                # Most likely this worker lacks the workflow, and a newer one has it.
+                logger.warning("Schedule %s cannot start its run here: %s", row.name, printable(error))
+                late = (now - row.settled_until) / 100
+                row.due = None if row.is_declared else now + min(max(late, MIN_BACKOFF), MAX_BACKOFF)
+                row.first_waiting = None
+        if starts:
+            lifecycle.start(transaction, starts)
+        transaction.sql.update(rows, _CHANGED)
+        return len(starts)
 
-
-def _advance(
-    row: WorkflowSchedule, definition: Definition, now: float, awake_since: float, *, is_busy: bool
-) -> list[StartRun]:
-    """The row changes only once nothing can fail."""
-    if row.paused:
-        return []
-    waiting, newest = list(row.waiting), definition.ticks.latest(now)
-    if newest > row.settled_until:
-        if newest < awake_since and now - newest > definition.catch_up:
-            logger.warning(
-                "Schedule %s: a missed tick is dropped, since it is older than catch_up.", row.name
-            )
-        elif is_busy and (definition.overlap == "skip" or len(waiting) >= MAX_WAITING):
-            logger.info("Schedule %s: a tick is skipped, since run %s is live.", row.name, row.last_run_id)
-        else:
-            waiting.append(newest)
-    starts = []
-    if waiting and not (is_busy and definition.overlap == "queue"):
-        starts.append(definition.start(waiting[0]))
-        row.last_at, row.last_run_id = waiting.pop(0), starts[0].run.run_id
-    settle(row, definition, newest)
-    row.definition, row.waiting, row.first_waiting = definition.stored, waiting, min(waiting, default=None)
-    return starts
-
-
-def _live_runs(transaction: Transaction, rows: list[WorkflowSchedule]) -> dict[str, str]:
-    """For each schedule whose last run goes on, the id under which it does: a resumed run has a new one."""
-    run_ids = [row.last_run_id for row in rows if row.last_run_id]
-    latest = runs.latest(transaction.sql, run_ids) if run_ids else {}
-    live = {}
-    for row in rows:
-        run = runs.last_resumed(latest.get(row.last_run_id))
-        if run and run.is_live:
-            live[row.name] = run.run_id
-    return live
-
-
-def _next_due(sql: SQL, queueing: list[str]) -> tuple[float | None, bool]:
-    """When the next schedule that was made at run time is due, and whether a waiting tick can start."""
-    due = f"SELECT due FROM {SCHEDULES} WHERE due IS NOT NULL ORDER BY due LIMIT 1"
-    waiting = f"SELECT 1 FROM {SCHEDULES} WHERE {_UNBLOCKED} LIMIT 1"
-    [(at, unblocked)] = sql.read(f"SELECT ({due}), ({waiting})", queueing)
-    return at, bool(unblocked)
-
-
-def lock_due(sql: SQL, now: float) -> list[WorkflowSchedule]:
-    return sql.select(WorkflowSchedule, f"WHERE due <= %s ORDER BY due {_BATCH}", now)
-
-
-def lock_unblocked(sql: SQL, queueing: list[str]) -> list[WorkflowSchedule]:
-    return sql.select(WorkflowSchedule, f"WHERE {_UNBLOCKED} {_BATCH}", queueing)
-
-
-def lock_named(sql: SQL, names: list[str]) -> list[WorkflowSchedule]:
-    return sql.select(WorkflowSchedule, f"WHERE name IN %s {_BATCH}", names)
+    def _advance(self, row: WorkflowSchedule, now: float, *, is_busy: bool) -> list[StartRun]:
+        """The row changes only once nothing can fail."""
+        name = row.name
+        definition = self.declared[name] if row.is_declared else Definition.load(name, row.definition)
+        if row.paused:
+            return []
+        waiting, newest, starts = list(row.waiting), definition.ticks.latest(now), []
+        if newest > row.settled_until:
+            if newest < self._awake_since and now - newest > definition.catch_up:
+                logger.warning(
+                    "Schedule %s: a missed tick is dropped, since it is older than catch_up.", name
+                )
+            elif is_busy and (definition.overlap == "skip" or len(waiting) >= MAX_WAITING):
+                logger.info("Schedule %s: a tick is skipped, since run %s is live.", name, row.last_run_id)
+            else:
+                waiting.append(newest)
+        if waiting and not (is_busy and definition.overlap == "queue"):
+            starts.append(definition.start(waiting[0]))
+            row.last_at, row.last_run_id = waiting.pop(0), starts[0].run.run_id
+        schedules.settle(row, definition, newest)
+        row.definition, row.waiting = definition.stored, waiting
+        row.first_waiting = min(waiting, default=None)
+        return starts

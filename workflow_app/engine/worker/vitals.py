@@ -1,6 +1,5 @@
 """What a worker has done and how it is, as plain numbers that can pass between processes."""
 
-import json
 import threading
 from bisect import bisect_left
 from collections import Counter
@@ -48,20 +47,12 @@ class Counters:
             for key, amount in counts:
                 self._counts[key] = self._counts.get(key, 0) + amount
 
-    def read(self) -> Counter[Key]:
+    def read(self, *, resets: bool = False) -> Counter[Key]:
         with self._lock:
-            return Counter(self._counts)
-
-    def hand_over(self, vitals: Vitals) -> bytes:
-        """A line for another process's ``take_in``, after which the counts begin again."""
-        with self._lock:
-            counts, self._counts = self._counts, {}
-        return json.dumps([vitals, list(counts.items())]).encode() + b"\n"
-
-    def take_in(self, line: bytes) -> Vitals:
-        vitals, counts = json.loads(line)
-        self.add([(Key(*key), amount) for key, amount in counts])
-        return Vitals(*vitals)
+            counts = Counter(self._counts)
+            if resets:
+                self._counts.clear()
+        return counts
 
 
 def _counts(report: Report) -> Iterator[tuple[Key, float]]:
