@@ -142,6 +142,6 @@ def test_bad_options_are_named(monkeypatch):
         call_command("workflow_worker", "--no-reload", "--metrics-port", taken.getsockname()[1])
 
     monkeypatch.delitem(sys.modules, "workflow_app.contrib.prometheus")
-    monkeypatch.setitem(sys.modules, "prometheus_client", None)
+    monkeypatch.setitem(sys.modules, "prometheus_client.core", None)
     with pytest.raises(CommandError, match=r"(?s)E050.*prometheus-client.*\[prometheus\]"):
         call_command("workflow_worker", "--no-reload", "--metrics-port", 0)

@@ -190,9 +190,8 @@ class Supervisor:
 
     def vitals(self) -> Vitals:
         """Any thread may ask. One worker that retires is no fault, since it is being replaced."""
-        children = list(self._children)
-        workers = [child.vitals for child in children]
-        serving = [child.vitals for child in children if Status.RETIRING not in child.status]
+        workers = [child.vitals for child in list(self._children)]
+        serving = [child.vitals for child in list(self._children) if Status.RETIRING not in child.status]
         return Vitals(
             is_stuck=bool(serving) and all(each.is_stuck for each in serving),
             is_ready=not self._draining and any(each.is_ready for each in serving),
@@ -268,30 +267,26 @@ class Supervisor:
         logger.error("%s; trying again in %.1f s.", cause, self._next_start - now)
 
     def _keep_leases(self) -> None:
-        # How often to expire each dead worker's leases: twice, as its last transaction may still lock some
-        to_expire: dict[str, int] = {}
-        is_last = False
+        """Extend the leases of the workers that live, and expire those of the dead."""
+        # A dead worker is in it twice, since its last transaction may still lock messages the first time.
+        to_expire: list[str] = []
+        dead: str | None = ""
         with own_connection():
-            while not is_last:
+            while dead is not None:
                 with suppress(Empty):
-                    dead = self._dead.get(timeout=conf.LEASE / 6)
-                    to_expire.update({dead: 2} if dead else {})
-                    is_last = dead is None
+                    if dead := self._dead.get(timeout=conf.LEASE / 6):
+                        to_expire += [dead, dead]
                 try:
-                    self._update_leases(to_expire)
+                    for worker_id in (expired := set(to_expire)):
+                        leases.expire(worker_id)
+                        to_expire.remove(worker_id)
+                    for child in list(self._children):
+                        if Status.WORKING in child.status:
+                            leases.extend(child.worker_id, clock.now())
+                        if expired:
+                            child.tell(Order.TAKE_OVER)
                 except Error as error:
                     logger.warning("The supervisor cannot reach the database: %s", printable(error))
                     with suppress(Error):
                         connection().close()
-                to_expire = {worker_id: times for worker_id, times in to_expire.items() if times}
         connections.close_all()
-
-    def _update_leases(self, to_expire: dict[str, int]) -> None:
-        for worker_id in to_expire:
-            leases.expire(worker_id)
-            to_expire[worker_id] -= 1
-        for child in list(self._children):
-            if Status.WORKING in child.status:
-                leases.extend(child.worker_id, clock.now())
-            if to_expire:
-                child.tell(Order.TAKE_OVER)
