@@ -5,10 +5,9 @@ from tests.support.over_http import SiteOverHttp
 from tests.support.replaying import all_rows, fail, line_of, steps_named
 from workflow_app import FlowControl, steps
 from workflow_app.models import WorkflowRun
-from workflow_app.records import checking, recordings
-from workflow_app.records.checking import Check, Verdict, judge
-from workflow_app.records.export import read_export, write_export
-from workflow_app.records.recordings import load_run
+from workflow_app.records import recordings, replay
+from workflow_app.records.recordings import load_run, read_export, write_export
+from workflow_app.records.replay import Check, Verdict, judge
 
 SAFE, BREAKS, UNEXAMINED = Verdict.SAFE, Verdict.BREAKS, Verdict.UNEXAMINED
 
@@ -261,7 +260,7 @@ def test_runs_on_qstash_are_judged_alike(transactional_db, settings):
 
 def test_every_batch_is_examined_and_the_findings_stay_few(site, monkeypatch):
     monkeypatch.setattr(recordings, "BATCH_LENGTH", 2)
-    monkeypatch.setattr(checking, "KEPT_PROBLEMS", 2)
+    monkeypatch.setattr(replay, "KEPT_PROBLEMS", 2)
     site.serve(lambda context: context.wait_for_event(context.workflow_run_id, "go"), "flow")
     for _ in range(5):
         site.start("flow")

@@ -11,10 +11,8 @@ from tests.support.replaying import fail, steps_named
 from workflow_app import FlowControl, steps
 from workflow_app.management.commands.replay_delivery import narrate
 from workflow_app.protocol.history import History
-from workflow_app.records.checking import Verdict, judge
-from workflow_app.records.export import BadExport, read_export, write_export
-from workflow_app.records.recordings import NotRecorded, load_run
-from workflow_app.records.replay import replay
+from workflow_app.records.recordings import BadExport, NotRecorded, load_run, read_export, write_export
+from workflow_app.records.replay import Verdict, judge, replay
 
 # Written by version 1, and never to be written again: files in users' hands must keep opening.
 VERSION_1 = (Path(__file__).parent / "fixtures" / "export_version_1.json").read_text()

@@ -3,9 +3,8 @@ import pytest
 from tests.support.over_http import SiteOverHttp
 from tests.support.replaying import steps_named
 from workflow_app.models import Delivery
-from workflow_app.records.checking import Verdict, judge
 from workflow_app.records.recordings import load_delivery, load_run
-from workflow_app.records.replay import replay
+from workflow_app.records.replay import Verdict, judge, replay
 
 from .test_checking import counts, judge_export
 

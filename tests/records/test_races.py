@@ -2,9 +2,8 @@ import pytest
 
 from tests.support.replaying import manage
 from workflow_app import steps
-from workflow_app.records.checking import Verdict
 from workflow_app.records.recordings import load_run
-from workflow_app.records.replay import replay
+from workflow_app.records.replay import Verdict, replay
 
 from .test_checking import counts, judge_export
 

@@ -11,8 +11,7 @@ from typing import Any
 from ..codecs import chain
 from ..conf import conf
 from ..protocol import values
-from ..records.export import BadExport, read_export
-from ..records.recordings import Recording
+from ..records.recordings import BadExport, Recording, read_export
 
 # Files that were joined together may each have begun with a byte-order mark.
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")

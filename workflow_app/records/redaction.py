@@ -5,19 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..execution.listings import RunLog, StepLog
-from ..protocol import values
-from ..protocol.history import (
-    CALL,
-    CREATE_WEBHOOK,
-    FROM_CALLBACK,
-    NOTIFY,
-    TO_CALLBACK,
-    WAIT_FOR_WEBHOOK,
-    Entry,
-    StepEntry,
-    from_base64,
-    to_base64,
-)
+from ..protocol import history, values
+from ..protocol.history import CALL, CREATE_WEBHOOK, NOTIFY, WAIT_FOR_WEBHOOK, Entry, StepEntry, to_base64
 from ..protocol.results import read_request
 
 REDACTED = "[redacted]"
@@ -27,8 +16,6 @@ _SECRET = re.compile(
 )
 _URL_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
 _URL_PARAMETER = re.compile(r"(?<=[?&])([^=&]+)=[^&]*")
-
-
 # A workflow may pass a webhook's URL on, so it can be in any value or error, also of another run.
 _WEBHOOK_URL = r"(?<=/workflows/hooks/)[^\s\"'<>?#]+"
 # A log has a webhook's request as plain JSON, in the shape of a call's response.
@@ -59,10 +46,10 @@ def redact_output(kind: str, out: str) -> str:
     """A step's ``out`` without what the broker or a third party put in it. Users' own values stay."""
     if kind == CALL:
         return _redact_exchange(out)
-    if kind == WAIT_FOR_WEBHOOK and read_request(data := from_base64(out)):
+    if kind == WAIT_FOR_WEBHOOK and read_request(data := history.from_base64(out)):
         return to_base64(_redact_exchange(data.decode()).encode())
     if kind in (CREATE_WEBHOOK, NOTIFY) and isinstance(fields := values.decode(out), dict):
-        if kind == CREATE_WEBHOOK:  # whoever has either can answer the webhook
+        if kind == CREATE_WEBHOOK:  # whoever has its URL or its id can answer the webhook
             return values.dumps({"webhookUrl": REDACTED, "eventId": REDACTED})
         for reply in fields.get("notifyResponse") or []:
             if isinstance(reply, dict) and isinstance(reply.get("waiter"), dict):
@@ -80,14 +67,17 @@ def _redact_waiter(waiter: dict[str, Any]) -> dict[str, Any]:
 
 
 def redact_entry(entry: Entry, step: StepEntry | None) -> Entry:
-    # Replay skips these, and they hold all that was sent to a third party.
-    if entry.call_type in (TO_CALLBACK, FROM_CALLBACK):
+    # Replay skips a call's own entries, and they hold all that was sent to a third party.
+    if entry.call_type in (history.TO_CALLBACK, history.FROM_CALLBACK):
         return entry._replace(body="")
     # Replay needs a webhook as the workflow got it. No page shows entries, and an export disguises it.
     if step is None or step.kind == CREATE_WEBHOOK or (redacted := redact_step(step)) is step:
         return entry
-    fields = {**values.loads(entry.data), "out": redacted.out}
-    return entry._replace(body=to_base64(values.dumps(fields).encode()))
+    return with_output(entry, redacted.out)
+
+
+def with_output(entry: Entry, out: str | None) -> Entry:
+    return entry._replace(body=to_base64(values.dumps({**values.loads(entry.data), "out": out}).encode()))
 
 
 def redact_callback(body: bytes) -> str:
@@ -107,7 +97,7 @@ def _redact_exchange(text: str) -> str:
         return text
     fields["header"] = redact_headers(fields["header"])
     if isinstance(fields.get("url"), str):
-        fields["url"] = REDACTED  # a webhook's
+        fields["url"] = REDACTED  # only a webhook's request has one, and it is the secret
     return values.dumps(fields)
 
 

@@ -110,7 +110,7 @@ class Journal:
         history = load_history(run)
         queue = EngineMessage.objects.filter(run=run.id, kind=EngineMessage.Kind.DELIVERY)
         undelivered = set(queue.values_list("position", flat=True))
-        if run.state == RunState.CANCELED:  # which has deleted the message of its last entry
+        if run.state == RunState.CANCELED:  # a cancel deletes the message of the run's last entry
             undelivered.add(run.entry_count - 1)
         steps = []
         for number, trace in sorted(self.trace(run).steps.items()):

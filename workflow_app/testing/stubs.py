@@ -55,7 +55,7 @@ class Stubs:
     def add(self, stub: Stub) -> None:
         for earlier in self._stubs:
             if (earlier.name, earlier.path, earlier.times, stub.times) == (stub.name, stub.path, None, None):
-                earlier.optional = True  # overruled on purpose
+                earlier.optional = True  # a later stub replaces it, so it need not be used
         self._stubs.append(stub)
 
     def replace(self, step: Step[Any], path: str) -> Step[Any]:

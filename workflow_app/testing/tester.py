@@ -20,11 +20,10 @@ from ..protocol.durations import Duration, to_seconds, to_timestamp
 from ..protocol.names import Key, check_step_name, full_run_id
 from ..protocol.reports import RunState, live_state
 from ..steps import Webhook
-from .driver import Driver
+from .driver import Driver, send_deferred
 from .errors import WorkflowTestError
 from .journal import Step
 from .stubs import Stub, as_body
-from .transactions import send_deferred
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

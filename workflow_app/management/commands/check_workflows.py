@@ -5,9 +5,8 @@ from django.db import DatabaseError
 
 from ...exceptions import BrokerError
 from ...protocol import headers as h
-from ...records.checking import Check, Finding, Findings, Verdict
-from ...records.export import BadExport
-from ...records.recordings import live_records
+from ...records.recordings import BadExport, live_records
+from ...records.replay import Check, Finding, Findings, Verdict
 from ..base import WorkflowCommand, add_missing_headers
 from ..inputs import find_exports, open_export
 

@@ -2,8 +2,7 @@ from typing import Any
 
 from django.core.management.base import CommandParser
 
-from ...records.export import decrypted, write_export
-from ...records.recordings import load_run
+from ...records.recordings import decrypted, load_run, write_export
 from ..base import WorkflowCommand
 
 

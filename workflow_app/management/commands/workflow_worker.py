@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 from django.conf import settings
-from django.core.management.base import CommandError, CommandParser
+from django.core.management.base import CommandError, CommandParser, SystemCheckError
 from django.db import Error, connections
 from django.utils import autoreload
 
-from ...checks import small_pools
+from ...checks import missing_library, small_pools
 from ...client import sending
 from ...conf import conf
 from ...engine.worker.loop import DEFAULT_CONCURRENCY, Worker
@@ -26,8 +26,11 @@ from ...models.engine import live_workers
 from ...protocol.names import check_token
 from ...protocol.settings import DEFAULT_QUEUE
 from ...views import deliver
-from .. import metrics
-from ..base import WorkflowCommand, argument, positive, require_tables
+from ..base import COUNT, WorkflowCommand, argument, positive, require_tables
+
+LOOPBACK = "127.0.0.1"
+# The options that a supervisor passes on to its workers
+_PASSED_ON = ("concurrency", "queues", "max_memory", "metrics_port", "verbosity", "burst", "skip_checks")
 
 
 class Command(WorkflowCommand):
@@ -35,16 +38,15 @@ class Command(WorkflowCommand):
         "Deliver the embedded engine's messages, and send what is left in the outbox. "
         "One signal lets the steps in flight finish; a second exits."
     )
-    # They import the URLconf, whose errors must not end the reloader, so ``_prepare`` runs them.
+    # The checks import the URLconf, whose errors must not end the reloader, so ``_prepare`` runs them.
     requires_system_checks = []
 
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add(
             "--concurrency",
-            type=argument(positive),
+            **COUNT,
             default=DEFAULT_CONCURRENCY,
-            metavar="N",
             help="Steps at once, and as many outbound calls beside them (default: %(default)s).",
         )
         add(
@@ -56,8 +58,7 @@ class Command(WorkflowCommand):
         )
         add(
             "--processes",
-            type=argument(positive),
-            metavar="N",
+            **COUNT,
             help="Supervise N workers, and replace any that dies, hangs or grows too large.",
         )
         add(
@@ -77,7 +78,13 @@ class Command(WorkflowCommand):
             action="store_true",
             help="Only check: exit 0 if a worker on this host is alive, else 1.",
         )
-        metrics.add_arguments(parser)
+        add(
+            "--metrics-port",
+            type=argument(_port),
+            metavar="N",
+            help="Serve /metrics, /healthz and /readyz on this port. With 0, a free one is chosen.",
+        )
+        add("--metrics-host", metavar="H", help=f"The address for them (default: {LOOPBACK}).")
         add("--skip-checks", action="store_true", help="Skip system checks.")
 
     @untraced()
@@ -88,7 +95,7 @@ class Command(WorkflowCommand):
         if options["probe"]:
             self._probe()
             return
-        # Taken out, so that a command that a step runs is not mistaken for this worker
+        # The variable is removed, so that a command that a step runs is not mistaken for this worker
         variable = os.environ.pop(VARIABLE, None)
         if not variable and (options["processes"] or options["max_memory"]):
             self._supervise(options)
@@ -100,7 +107,7 @@ class Command(WorkflowCommand):
             options["concurrency"],
             queues=queues,
             worker_id=channel.worker_id if channel else "",
-            counts=metrics.are_wanted(options),
+            counts=_wants_metrics(options),
         )
         if options["burst"]:
             worker.stop_when_idle()
@@ -114,12 +121,12 @@ class Command(WorkflowCommand):
         if reloads and not options["burst"]:
             self._run_with_reloader(worker, options)
         else:
-            with metrics.serving(worker, options, self):
+            with self._serving_metrics(worker, options):
                 self._run(worker, options, nullcontext())
 
     def _send_outbox(self, options: dict[str, Any]) -> None:
-        """All that there is to do where the broker delivers to the web server."""
-        if options["probe"] or options["processes"] or options["max_memory"] or metrics.are_wanted(options):
+        """QStash delivers to the web server, so a worker has only the outbox to send."""
+        if options["probe"] or options["processes"] or options["max_memory"] or _wants_metrics(options):
             raise CommandError(
                 "On QStash a worker only sends the outbox, so --metrics-port, --probe, --processes and "
                 "--max-memory do not apply. Watch it with `workflow_runs --overdue`."
@@ -133,9 +140,7 @@ class Command(WorkflowCommand):
                 if not sending.send_left(also_early=True, should_stop=stopped.is_set):
                     raise CommandError("Some of the outbox could not be sent, and will be tried again.")
                 return
-            if options["verbosity"]:
-                self.say(f"Worker {os.getpid()} is running. On QStash it only sends the outbox.")
-                self.stdout.flush()
+            self._announce(f"Worker {os.getpid()} is running. On QStash it only sends the outbox.", options)
             while not stopped.wait(sending.MIN_PAUSE):
                 try:
                     sending.send_left(should_stop=stopped.is_set)
@@ -168,25 +173,17 @@ class Command(WorkflowCommand):
         )
         with (
             _on_first_signal(partial(self._drain, supervisor), signal.SIGINT, signal.SIGTERM),
-            metrics.serving(supervisor, options, self),
+            self._serving_metrics(supervisor, options),
         ):
             if not supervisor.run():
                 raise CommandError("A worker could not run. Its error is above.")
 
     def _worker_command(self, options: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
-        """With its environment. It is this process's own if possible, since manage.py may set things up."""
+        """A worker's arguments and environment: this process's if possible, as manage.py may do setup."""
         if self._called_from_command_line:  # type: ignore[attr-defined]
             return list(map(str, autoreload.get_child_arguments())), dict(os.environ)
         command = [sys.executable, "-m", "django", "workflow_worker"]
-        for name in (
-            "concurrency",
-            "queues",
-            "max_memory",
-            "metrics_port",
-            "verbosity",
-            "burst",
-            "skip_checks",
-        ):
+        for name in _PASSED_ON:
             if (value := options[name]) is not None and value is not False:
                 command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
         return command, {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -201,12 +198,9 @@ class Command(WorkflowCommand):
         connections.close_all()
 
     def _work(self, worker: Worker, options: dict[str, Any]) -> None:
-        if options["verbosity"]:
-            serves = "" if options["queues"] == DEFAULT_QUEUE else f" It serves {options['queues']}."
-            self.say(
-                f"Worker {os.getpid()} is running, with up to {options['concurrency']} steps at once.{serves}"
-            )
-            self.stdout.flush()
+        serves = "" if options["queues"] == DEFAULT_QUEUE else f" It serves {options['queues']}."
+        running = f"Worker {os.getpid()} is running, with up to {options['concurrency']} steps at once."
+        self._announce(running + serves, options)
         worker.run()
 
     def _drain(self, worker: Worker | Supervisor) -> None:
@@ -228,7 +222,7 @@ class Command(WorkflowCommand):
         working = threading.Lock()
 
         def work() -> None:
-            with working, metrics.serving(worker, options, self):
+            with working, self._serving_metrics(worker, options):
                 self._prepare(worker, options)
                 self._work(worker, options)
 
@@ -242,6 +236,45 @@ class Command(WorkflowCommand):
             if working.locked():
                 self._drain(worker)
                 working.acquire()
+
+    @contextmanager
+    def _serving_metrics(self, watched: Worker | Supervisor, options: dict[str, Any]) -> Iterator[None]:
+        if not _wants_metrics(options):
+            yield
+            return
+        if missing := missing_library("prometheus", "--metrics-port"):
+            raise SystemCheckError(str(missing))
+        from ...contrib.prometheus import Server  # here, since it needs the extra
+
+        host, port = options["metrics_host"] or LOOPBACK, options["metrics_port"]
+        try:
+            server = Server(watched, host, port)
+        except (OSError, TypeError) as error:  # the latter for a host name that cannot be encoded
+            raise CommandError(
+                f"Metrics cannot be served at {host}, port {port}: {error}. "
+                "Choose another --metrics-port or --metrics-host."
+            ) from None
+        with server:
+            port = server.server_address[1]
+            self._announce(f"Metrics and probes are served at {host}, port {port}.", options)
+            yield
+
+    def _announce(self, text: str, options: dict[str, Any]) -> None:
+        if options["verbosity"]:
+            self.say(text)
+            self.stdout.flush()  # a pipe would hold the line back until the worker exits
+
+
+def _wants_metrics(options: dict[str, Any]) -> bool:
+    if options["metrics_port"] is None and options["metrics_host"]:
+        raise CommandError("--metrics-host needs --metrics-port.")
+    return options["metrics_port"] is not None
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a port, which is a whole number up to 65535.")
+    return int(text)
 
 
 def _queues(text: str) -> str:
