@@ -34,7 +34,7 @@ MAX_CHOICES = 200
 MAX_NAMED = 10
 
 _RUNS = WorkflowRun._meta.db_table
-# A resumed run has the children of the run that it continues, whose first message it shares.
+# A run and its descendants. A resumed run inherits the children of its origin, whose first message it shares.
 _FAMILY = f"""
     WITH RECURSIVE earlier (id, origin_id, first_message_id) AS (
         SELECT id, origin_id, first_message_id FROM {_RUNS} WHERE id = %s
@@ -120,7 +120,7 @@ def _live_descendants(run: WorkflowRun) -> list[int]:
         transaction.atomic(conf.DATABASE) if is_postgresql else nullcontext(),
         connection().cursor() as cursor,
     ):
-        if is_postgresql:  # which expects huge families, and would take a second to compile the query
+        if is_postgresql:  # its planner expects huge families, and would take a second to compile the query
             cursor.execute("SET LOCAL jit = off")
         cursor.execute(_FAMILY, [run.pk])
         return sorted(pk for pk, state in cursor.fetchall() if state in LIVE_STATES and pk != run.pk)
@@ -176,56 +176,54 @@ def cancel_children(run_ids: list[str]) -> str:
     return ""
 
 
-class Retry(Action):
+class FailedRunAction(Action):
+    """Applies to a failed run that nobody has retried or discarded."""
+
     @classmethod
     def candidates(cls, runs: Runs) -> Runs:
         successors = WorkflowRun.objects.filter(origin=OuterRef("pk"))
         return runs.filter(~Exists(successors), state=WorkflowRun.State.FAILED, is_discarded=False)
 
     def is_possible(self) -> bool:
-        return self._is_candidate() and self._is_newest()
-
-    def _is_candidate(self) -> bool:
         own = WorkflowRun.objects.filter(pk=self.run.pk)
         return self.run.state == WorkflowRun.State.FAILED and self.candidates(own).exists()
 
-    def _checked_id(self) -> str:
-        """The records may have missed a newer run of the id, which the client would retry if it failed."""
+
+class Retry(FailedRunAction):
+    # Takes the new run's id
+    done_message: Any
+
+    def is_possible(self) -> bool:
+        return super().is_possible() and self._is_newest()
+
+    def perform(self, fields: dict[str, Any]) -> Done:
+        # The records may have missed a newer run of the id, which the client would retry if it failed.
         for failed in Client().failed(self.run.run_id):
             if self.run.created_ms and (failed.address.created_ms or 0) > self.run.created_ms:
                 raise BrokerError(gettext("This run is not retried, since a newer run has its id."))
-        return self.run.run_id
+        run_id = getattr(Client(), self.name)(self.run.run_id)
+        return Done(self.done_message % run_id, run_id=run_id)
 
 
 class Resume(Retry):
-    name, title = "resume", _("Resume")
+    name, title, done_message = "resume", _("Resume"), _("Resumed as %s.")
     consequence = _("A new run goes on from the step that failed. Steps that succeeded do not run again.")
 
     @classmethod
     def candidates(cls, runs: Runs) -> Runs:
         return super().candidates(runs).exclude(error__endswith=UNDONE)
 
-    def perform(self, fields: dict[str, Any]) -> Done:
-        run_id = Client().resume(self._checked_id())
-        return Done(gettext("Resumed as %s.") % run_id, run_id=run_id)
-
 
 class Restart(Retry):
-    name, title = "restart", _("Restart")
+    name, title, done_message = "restart", _("Restart"), _("Restarted as %s.")
     consequence = _("A new run starts with the same payload. Every step runs again, with its side effects.")
 
-    def perform(self, fields: dict[str, Any]) -> Done:
-        run_id = Client().restart(self._checked_id())
-        return Done(gettext("Restarted as %s.") % run_id, run_id=run_id)
 
+class Discard(FailedRunAction):
+    """Possible even if a newer run has the id, since nothing else takes a run off the page of failures."""
 
-class Discard(Retry):
     name, title = "discard", _("Discard")
     consequence = _("The run is given up. It stays in the list, and can no longer be resumed or restarted.")
-
-    def is_possible(self) -> bool:
-        """Even if a newer run has the id, since nothing else takes this run off the page of failures."""
-        return self._is_candidate()
 
     def perform(self, fields: dict[str, Any]) -> Done:
         # The client's discard would take the newest failed run of the id, so this run's entry is looked up.
@@ -323,13 +321,13 @@ class Notify(Action):
         return EventForm(data, self._open_waits)
 
     def perform(self, fields: dict[str, Any]) -> Done:
-        # The messages leave the data out, since more people may read the admin's log.
+        # The messages leave the event's data out, since they go to the admin's log, which others may read.
         run, event = self.run, isolated(fields["event"])
         steps = RunStep.objects.filter(run=run, kind=WAIT, subject=fields["event"]).defer("output_json")
         waits = [step for step in steps if step.number in fields["waits"]]
         message = _("That wait for “%s” was over already, so nothing was sent.")
         if waits and self._are_open(waits):
-            # Two clicks at once both get this far.
+            # Two clicks at once both get this far, so the key lets only one of their events through.
             key = f"admin:{run.pk}:{waits[0].number}:{len(waits)}" if Feature.EVENT_KEYS.is_active else None
             woken = Client().notify(
                 fields["event"], fields["data_text"], run_id=run.run_id, idempotency_key=key

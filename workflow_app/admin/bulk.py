@@ -22,7 +22,7 @@ from .actions import Action, Cancel, Discard, Restart, Resume, cancel_children
 from .pages import Reader, RunPages, Runs
 from .run_list import bounded_count
 
-# Seconds for which a job can be taken up again
+# Seconds for which a job's signed token is valid
 MAX_AGE = 86400
 # How many different errors are told apart, and how many runs are named for each
 MAX_ERRORS = 20
@@ -52,10 +52,10 @@ class BulkJob:
     action: str
     # The records that were counted for the confirmation and are still to be handled, oldest first
     pks: list[int]
-    # The list's query, for the way back
+    # The list's query string, for the link back to it
     query: str
     children: bool = False
-    # Why the children of some batch may not have been canceled. No later batch makes that good.
+    # Why the children of some batch may not have been canceled. Later batches do not try them again.
     children_problem: str = ""
     tally: Tally = field(default_factory=Tally)
     # By message: how many runs had it, and the record and id of the first few
@@ -161,7 +161,7 @@ class BulkPages(RunPages):
                 break
         if job.pks and (errors_in_a_row >= MAX_ERRORS_IN_A_ROW or (errors_in_a_row and not acted)):
             obstacle = gettext("It has stopped, since its latest attempts all failed. The reasons are below.")
-        # All at once, since each search for descendants goes through the live runs.
+        # One call for the whole batch, since each search for descendants goes through the live runs.
         if job.children and acted and (problem := cancel_children(acted)):
             obstacle = job.children_problem = problem
         return obstacle

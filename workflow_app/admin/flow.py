@@ -29,7 +29,7 @@ SUBJECTS = {"key": _("the key “%s”"), "queue": _("the queue “%s”"), "wor
 class Control(NamedTuple):
     """What an operator can do to a flow-control key, a queue or a workflow."""
 
-    # As in pause_workflowrun
+    # The first word of its permission, as in pause_workflowrun
     permission: str
     title: Any
     question: Any
@@ -138,7 +138,8 @@ class FlowPages(RunPages):
                 )
                 return self._redirect(request, message, messages.SUCCESS, "flow_control")
         title = control.question % (SUBJECTS[kind] % target)
-        return self._render(request, "control", title=title, action=control, form=form)
+        back_url = self._url("flow_control")
+        return self._render(request, "confirm", title=title, action=control, form=form, back_url=back_url)
 
 
 def _apply(control: str, kind: str, target: str, fields: dict[str, Any]) -> str:

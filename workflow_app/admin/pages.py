@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.conf import settings
 from django.contrib import admin
@@ -36,25 +36,20 @@ from ..protocol import values
 from ..protocol.history import EVENT_WAITS, StepEntry, to_base64
 from ..records.rows import step_output
 
-if TYPE_CHECKING:
-    _ModelAdmin = admin.ModelAdmin[Any]
-else:
-    _ModelAdmin = admin.ModelAdmin
-
 Runs = models.QuerySet[WorkflowRun]
 
-# What the broker, the settings or a refused input can answer an operator with
+# The errors that an operator is shown: of the broker, of the settings, or of refused input
 FAULTS = (WorkflowError, ImproperlyConfigured, ValueError)
 MAX_CHANGES = 10
 # Levels of JSON that are unfolded at first, and that can be folded at all
 OPEN_DEPTH = 2
 MAX_DEPTH = 12
 
-# The embeddings, overrides and isolates, which reorder whatever follows them
+# Unicode's bidirectional controls, which reorder the text that follows them
 _REORDERING = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 
-class Pages(_ModelAdmin):
+class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
     """Nobody edits a row here: each change goes through the broker, and has a permission of its own."""
 
     # Names the permissions and the folder of templates, also where a proxy model is registered

@@ -34,7 +34,7 @@ from ..records.listing import Watchdog
 from .pages import RunPages, Runs, day_and_time, isolated, label_links, visible
 from .summaries import LastDay, group_failures
 
-# Counting stops here.
+# Runs are counted up to this number, and more are shown with a plus.
 MAX_COUNT = 10_000
 # How many of the newest runs are searched for a part of an id, a label or a payload
 SEARCH_DEPTH = 20_000
@@ -55,7 +55,7 @@ _COLUMNS = (
 _LINES, _MESSAGES, _RUNS, _RECORDS = (
     model._meta.db_table for model in (EngineLine, EngineMessage, EngineRun, WorkflowRun)
 )
-# The very messages that a key's backlog counts
+# The records of the runs whose messages make up a key's backlog
 _HELD = f"""
     SELECT record.id FROM {_RUNS} run
     JOIN {_RECORDS} record ON record.run_id = run.run_id AND record.created_ms = run.created_ms

@@ -45,7 +45,7 @@ MAX_NAMED = 5
 # Characters of one value, and of all the outputs on a page, that are shown in place
 MAX_VALUE = 20_000
 MAX_OUTPUTS = 200_000
-# Room for all that is kept of a stack
+# More characters than the records keep of a stack, so that none are left out
 WHOLE_STACK = MAX_ERROR_LENGTH + 100
 
 _LINK_COLUMNS = ("run_id", "state", "workflow", "parent", "origin")
@@ -82,8 +82,8 @@ def _preview(name: str, size: int = MAX_VALUE) -> dict[str, Any]:
     return {f"{name}_start": Left(f"{name}_json", size), f"{name}_size": Length(f"{name}_json")}
 
 
-class Explained:
-    """A settings decision in plain sentences, which ``times`` attempts in a row have made."""
+class DecisionRow:
+    """A settings decision in plain sentences. ``times`` attempts in a row have made the same one."""
 
     def __init__(self, decision: StepConfigDecision, times: int) -> None:
         self.decision, self.times, self.step_name = decision, times, isolated(decision.step_name)
@@ -239,14 +239,14 @@ class RunPage:
         return [DeliveryRow(delivery, self._reader) for delivery in reversed(list(latest))]
 
     @cached_property
-    def decisions(self) -> list[Explained]:
+    def decisions(self) -> list[DecisionRow]:
         """If there are too many: those that went wrong, and then those of this page's steps."""
         went_wrong = When(action__in=[Decided.WARN, Decided.FAIL], then=0)
         weight = Case(went_wrong, When(step_number__range=self._numbers, then=1), default=2)
         made = StepConfigDecision.objects.filter(run=self.run).order_by(weight, "id")[:MAX_DECISIONS]
         content = attrgetter("step_number", "action", "route", "wanted", "effective")
         alike = groupby(sorted(made, key=attrgetter("step_number", "pk")), content)
-        return [Explained(first, 1 + len(others)) for _content, (first, *others) in alike]
+        return [DecisionRow(first, 1 + len(others)) for _content, (first, *others) in alike]
 
     @property
     def more_decisions(self) -> int:
@@ -341,7 +341,8 @@ class SingleRunPages(RunPages):
                 self.log_change(request, run, done.message)
                 successor = WorkflowRun.objects.filter(run_id=done.run_id).only("id").last()
                 return self._redirect(request, done.message, done.level, "change", (successor or run).pk)
-        return self._render(request, "confirm", title=action.title, run=run, action=action, form=form)
+        context = {"run": run, "action": action, "form": form, "back_url": self._url("change", run.pk)}
+        return self._render(request, "confirm", title=action.title, **context)
 
     def _run(self, request: HttpRequest, object_id: str) -> Any:
         previews = _preview("payload") | _preview("result") | ends_of("error", MAX_ERROR)

@@ -22,7 +22,7 @@ from ..execution.broker import Feature
 from ..host import clock, targets
 from ..models import WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
-from .actions import Discard, Restart, Resume, Retry
+from .actions import Discard, FailedRunAction, Restart, Resume
 from .pages import Reader, RunPages, Runs, isolated, moment, paginate, visible, whole_if_sealed
 
 State = WorkflowRun.State
@@ -196,12 +196,12 @@ class Cause(NamedTuple):
 
 def group_failures(runs: Runs) -> dict[Cause, list[int]]:
     """The failed runs that nobody has dealt with: the largest group first, and in each the newest run."""
-    newest = Retry.candidates(runs).order_by("-id")[:FAILURES_DEPTH]
+    newest = FailedRunAction.candidates(runs).order_by("-id")[:FAILURES_DEPTH]
     failures = newest.values_list("pk", "workflow", "current_step", Left("error", COMPARED_LENGTH))
 
     @cache
     def general(text: str) -> str:
-        """No two encrypted messages are alike, so those go by their type."""
+        """The first line without what varies. Encrypted errors all differ, so only their type is kept."""
         return _VARYING.sub(lambda match: match[1] or "…", encryption.hide(text.partition("\n")[0]))
 
     groups = defaultdict(list)

@@ -65,7 +65,7 @@ PHASES = {
     "waiting": _("waiting"),
 }
 
-# A stretch of at least this many seconds is shortened if it is this many times all shorter ones together.
+# A stretch is drawn shorter if it lasts LONG_SECONDS, and LONG_FACTOR times all shorter ones together.
 LONG_SECONDS = 10
 LONG_FACTOR = 6
 # In percent of the width, so that an instant stays visible
@@ -102,7 +102,7 @@ def stretches(step: RunStep, attempts: Sequence[Delivery], now: datetime) -> lis
         succeeded = attempt.status < 300
         marks += [(phase, attempt.started_at), ("running" if succeeded else "failed", attempt.ended_at)]
         phase = "queued" if succeeded else "retrying"
-    if step.state == State.RUNNING:  # or it was, when its run ended
+    if step.state == State.RUNNING:  # also if it was still running when its run ended
         marks += [(phase, step.started_at or end), ("running", end)]
     elif attempts and step.state == State.FAILED:  # also if the failure was caught, and answered with 200
         marks[-1] = ("failed", end)
@@ -125,7 +125,7 @@ def stretches(step: RunStep, attempts: Sequence[Delivery], now: datetime) -> lis
 
 
 class Scale:
-    """Linear, but for stretches so long that they would hide the rest: a day's sleep among quick steps."""
+    """A linear time axis that shortens stretches which would hide the rest, such as a day's sleep."""
 
     def __init__(self, drawn: Iterable[Stretch], origin: datetime) -> None:
         self._origin = origin
@@ -198,7 +198,7 @@ def idle_calls(run: WorkflowRun) -> dict[int, Call]:
 
 
 class Value:
-    """A payload, result or output as JSON, or the start of a large one. ``name`` is in the whole's URL."""
+    """A payload, result or output as JSON, or the start of a large one. ``name`` is for ``value_view``."""
 
     def __init__(self, name: str, kind: str, start: str, size: int, reader: Reader) -> None:
         if reference := files.read_reference(start.encode(), None):

@@ -189,7 +189,7 @@ def moment(text: str) -> datetime | float:
 def _since(text: str) -> datetime:
     if text[-1:].lower() in ("d", "h", "m", "s"):
         return datetime.fromtimestamp(max(clock.now() - to_seconds(text), 0), timezone.utc)
-    if text.isdecimal():  # as seconds ago or as Unix seconds, it would select very different runs
+    if text.isdecimal():  # it could mean seconds ago or Unix seconds, which select very different runs
         raise ValueError(f"{text!r} has no unit. Write it as 2h, or as 2030-01-31T09:00+01:00.")
     when = moment(text)
     return when if isinstance(when, datetime) else datetime.fromtimestamp(when, timezone.utc)

@@ -23,7 +23,7 @@ from ..views import deliver
 
 # Runs that are followed at a time
 WINDOW = 100
-# QStash is asked for each run apart.
+# Fewer on QStash, where each run takes a request of its own
 QSTASH_WINDOW = 10
 # Seconds between two looks at the broker
 EMBEDDED_PAUSE = 0.05
@@ -102,7 +102,7 @@ def watch(
 
 
 def _gone_from_qstash(run_ids: Collection[str], gone_before: set[str]) -> set[str]:
-    """The runs that are not live. One that was gone a lag ago, and still has no end in the logs, is lost."""
+    """The runs that are not live. One that was gone QSTASH_LAG ago and has no end in the logs is lost."""
     if lost := gone_before.intersection(run_ids):
         raise WorkflowError(
             f"Run {min(lost)} is not live on QStash, and its logs do not say how it ended. "

@@ -53,7 +53,7 @@ class Command(BulkCommand):
         return self.act_on_all(run_ids, retry_one, dry_run=options["dry_run"])
 
     def _retry_failed(self, retry: Callable[[str], str], run_id: str) -> str:
-        # An id means its newest run. An older failure may have been made good by that one.
+        # An id means its newest run, which may have done the work of an older one that failed.
         log, has_looked = None, False
         with suppress(BrokerError):  # QStash keeps its logs apart, and a retry must not depend on them
             log, has_looked = next(Client().logs(run_id), None), True
