@@ -9,7 +9,7 @@ import json
 import re
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from types import UnionType
@@ -49,7 +49,7 @@ _UNDER_WAY = (RunStep.State.RUNNING, RunStep.State.SLEEPING, RunStep.State.WAITI
 _WEBHOOK_ID = re.compile(r"evt_[0-9a-f]{32}")
 _JSON_TYPES = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
 _KINDS = [kind.value for kind in Kind if kind is not Kind.PLAIN_START]
-_hints = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 class NotRecorded(WorkflowError):

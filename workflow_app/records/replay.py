@@ -272,10 +272,15 @@ class Replay(DryRun):
     def _request(self, history: ExpectedHistory) -> Request:
         delivery, kept = self.delivery, self.delivery.headers
         request = self.recording.request(Kind(delivery.kind), self.headers)
-        request.run = replace(request.run, invoke_count=wire.read_depth(kept))
-        request.message_id, request.retried = delivery.message_id, delivery.retried
-        request.configuration, request.marker = load_settings(kept), wire.read_marker(kept)
-        request.step = wire.read_called_step(kept)
+        request = replace(
+            request,
+            run=replace(request.run, invoke_count=wire.read_depth(kept)),
+            message_id=delivery.message_id,
+            retried=delivery.retried,
+            configuration=load_settings(kept),
+            marker=wire.read_marker(kept),
+            step=wire.read_called_step(kept),
+        )
         if delivery.kind == Kind.CALL_RESULT:
             request.body = delivery.body.encode()
         elif delivery.kind == Kind.FAILURE_CALLBACK:
