@@ -49,7 +49,7 @@ def test_one_query_looks_for_all_the_waits_of_a_process(site, monkeypatch):
     monkeypatch.setattr(status, "ENGINE_PAUSE", 60)
     monkeypatch.setattr(status, "_live_runs", status._LiveRuns())
     site.serve(nap)
-    waits = [status.Wait(site.client._broker, site.start("nap"), None) for _ in range(5)]
+    waits = [status.Wait(site.start("nap"), None) for _ in range(5)]
     assert all(wait.next_pause() for wait in waits)
 
     with CaptureQueriesContext(connection) as queries:

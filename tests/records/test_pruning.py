@@ -7,6 +7,7 @@ from django.db import connection, connections, transaction
 from tests.support.over_http import SiteOverHttp
 from tests.support.replaying import DAY, all_rows, fail, steps_named
 from workflow_app import Client, FlowControl, steps
+from workflow_app.engine import listings
 from workflow_app.engine import pruning as engine
 from workflow_app.engine.broker import Engine
 from workflow_app.engine.worker.loop import Worker
@@ -71,7 +72,7 @@ def test_an_old_run_leaves_no_row_behind(site):
 
 
 def test_age_counts_from_a_runs_end_in_every_batch(site, monkeypatch):
-    monkeypatch.setattr(engine, "BATCH_LENGTH", 2)
+    monkeypatch.setattr(listings, "BATCH_LENGTH", 2)
     site.serve(ordering)
     site.start("ordering", "wait", run_id="recent")
     site.start("ordering", "wait", run_id="live")

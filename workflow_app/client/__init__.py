@@ -5,48 +5,27 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, cast
 
 from asgiref.sync import sync_to_async
+from django.utils.functional import SimpleLazyObject
 
 from ..codecs import chain, encryption
 from ..codecs.chain import open_output
 from ..codecs.files import Origin
-from ..execution.broker import Broker, Feature, get_broker, usable
-from ..execution.listings import (
-    BROKER_STATES,
-    FailedRun,
-    FlowKey,
-    Queue,
-    RunFilter,
-    RunLog,
-    RunStatus,
-    StepLog,
-    Waiter,
-    Woken,
-)
+from ..execution import listings
+from ..execution.broker import Feature, get_broker, usable
+from ..execution.listings import BROKER_STATES, FailedRun, RunFilter, RunLog, RunStatus, StepLog, Woken
 from ..host import targets
 from ..host.targets import Target
 from ..middleware import carrying
-from ..protocol import values
+from ..protocol import names, values
 from ..protocol.commands import Notify, PinLimits, SetPaused, StartRun
 from ..protocol.durations import Duration, to_timestamp
 from ..protocol.messages import RunAddress
-from ..protocol.names import (
-    Key,
-    RunId,
-    as_text,
-    check_event_id,
-    check_labels,
-    check_step_name,
-    check_text_key,
-    check_token,
-    full_run_id,
-    new_run_id,
-    one_or_many,
-    queue_key,
-    workflow_key,
-)
+from ..protocol.names import Key, RunId, as_text, check_token, full_run_id, one_or_many
 from ..protocol.options import RunOptions, SettingOptions, StartOptions, TriggerOptions
 from ..protocol.reports import RunState
 from ..protocol.results import is_failure
@@ -57,73 +36,19 @@ from .definitions import Definition
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-
-# The client's methods for schedules and pauses.
-#
-# What needs the models is imported on use, so that a models module can use a client.
-
-
-class Scheduling:
-    def schedule(self, name: Key, target: Target, schedule: Schedule) -> None:
-        """Start runs of ``target`` on a schedule. It replaces a schedule of that name."""
-        from . import schedules
-
-        schedules.save(Definition.of(as_text(name), target, schedule))
-
-    def unschedule(self, name: Key) -> bool:
-        """Remove a schedule, and return whether there was one. Its live runs go on."""
-        from . import schedules
-
-        return schedules.remove(as_text(name))
-
-    def schedules(self) -> list[ScheduleStatus]:
-        """Those in the code and those made at run time, by name."""
-        from . import schedules
-
-        return schedules.statuses()
-
-    def pause(
-        self,
-        *,
-        key: Key | None = None,
-        queue: str | None = None,
-        workflow: Target | None = None,
-        schedule: Key | None = None,
-    ) -> None:
-        """Let nothing start under a key, in a queue, of a workflow or by a schedule. Running steps finish."""
-        _pause(key, queue, workflow, schedule, is_paused=True)
-
-    def unpause(
-        self,
-        *,
-        key: Key | None = None,
-        queue: str | None = None,
-        workflow: Target | None = None,
-        schedule: Key | None = None,
-    ) -> None:
-        _pause(key, queue, workflow, schedule, is_paused=False)
+    from . import schedules as _schedules
+    from . import status as _status
+    from . import steering as _steering
+else:
+    # These need the models, so they load on first use: a models module may import the client.
+    _schedules, _status, _steering = (
+        SimpleLazyObject(partial(import_module, name, __name__))
+        for name in (".schedules", ".status", ".steering")
+    )
 
 
-def _pause(
-    key: Key | None, queue: str | None, workflow: Target | None, schedule: Key | None, *, is_paused: bool
-) -> None:
-    from . import schedules
-
-    if [key, queue, workflow, schedule].count(None) != 3:
-        raise ValueError("Give one of key, queue, workflow and schedule.")
-    if schedule is None:
-        get_broker().pause(pause(as_text(key), queue, workflow, is_paused=is_paused))
-    else:
-        schedules.pause(as_text(schedule), is_paused=is_paused)
-
-
-class Client(Scheduling):
+class Client:
     """Inside a transaction, ``trigger`` and ``notify`` take effect only if it commits."""
-
-    @property
-    def _broker(self) -> Broker:
-        # On each use, so that a client made at import follows the settings of a test.
-        return get_broker()
 
     def trigger(
         self,
@@ -160,20 +85,16 @@ class Client(Scheduling):
             raise ValueError("A debounced trigger cannot have a run_id: its key says which triggers are one.")
         options, declared = encryption.seal_options(options), targets.declared_type(url, "payload_type")
         bodies = [chain.write(payload, "The payload", "payload", declared).encode() for payload in payloads]
-        ids = (
-            [new_run_id() for _ in bodies]
-            if run_ids is None
-            else list(map(full_run_id, one_or_many(run_ids)))
-        )
-        if len(ids) != len(bodies):
+        has_new_ids = run_ids is None and not options.debounce
+        if run_ids is None:
+            ids = [names.new_run_id() for _ in bodies]
+        elif len(ids := list(map(full_run_id, one_or_many(run_ids)))) != len(bodies):
             raise ValueError(f"There are {len(bodies)} payloads, but {len(ids)} run ids.")
         starts = [
-            StartRun(
-                RunAddress(each, url), body, options, has_new_id=run_ids is None and not options.debounce
-            )
+            StartRun(RunAddress(each, url), body, options, has_new_id=has_new_ids)
             for each, body in zip(ids, bodies, strict=True)
         ]
-        from .sending import start_runs  # here, so that a models module can use a client
+        from .sending import start_runs  # it needs the models too, and a proxy would slow each trigger
 
         return [*start_runs(starts, progress)]
 
@@ -189,29 +110,24 @@ class Client(Scheduling):
 
         With ``run_id`` it is kept until that run waits for it. Without, nobody who waits later gets it.
         """
-        event_id = check_event_id(event_id)
+        event_id = names.check_event_id(event_id)
         full_id = None if run_id is None else full_run_id(run_id)
         data = chain.write_event(event_data, "The event's data")
-
         key = None
         if idempotency_key is not None:
             Feature.EVENT_KEYS.require()
-            key = check_text_key(idempotency_key, "idempotency key")
+            key = names.check_text_key(idempotency_key, "idempotency key")
         from .sending import send_event
 
         return send_event(Notify(event_id, data, full_id, key))
 
     def status(self, run_id: Key) -> RunStatus:
         """Where a run stands, or the run that continues it. Raises ``RunNotFound``."""
-        from .status import status  # here, so that a models module can use a client
-
-        return status(self._broker, full_run_id(run_id))
+        return _status.status(full_run_id(run_id))
 
     def result(self, run_id: Key, *, timeout: Duration | None = None) -> Any:
         """Wait for a run's result. Raises ``RunFailed``, ``RunCanceled`` or ``TimeoutError``."""
-        from .status import Wait
-
-        wait = Wait(self._broker, run_id, timeout)
+        wait = _status.Wait(run_id, timeout)
         while (pause := wait.next_pause()) is not None:
             time.sleep(pause)
         return wait.result
@@ -237,16 +153,14 @@ class Client(Scheduling):
         return await sync_to_async(self.status)(run_id)
 
     async def aresult(self, run_id: Key, *, timeout: Duration | None = None) -> Any:
-        from .status import Wait
-
-        wait = Wait(self._broker, run_id, timeout)
+        wait = _status.Wait(run_id, timeout)
         while (pause := await sync_to_async(wait.next_pause)()) is not None:
             await asyncio.sleep(pause)
         return wait.result
 
-    def waiters(self, event_id: Key) -> list[Waiter]:
+    def waiters(self, event_id: Key) -> list[listings.Waiter]:
         """The runs that are waiting for an event."""
-        return self._broker.waiters(check_event_id(event_id))
+        return get_broker().waiters(names.check_event_id(event_id))
 
     def cancel(
         self, *run_ids: Key, workflow: Target | None = None, children: bool = False, force: bool = False
@@ -257,18 +171,15 @@ class Client(Scheduling):
         With ``children``, all their descendants are canceled and counted too. On the engine,
         a run in a saga first executes its undos, unless ``force`` is set.
         """
-        # Here, so that a models module can use a client
-        from .steering import cancel_families, cancel_runs, cancel_workflow
-
         if children and workflow is not None and not run_ids:
             live = self.logs(workflow=workflow, state="running", page_size=100)
             run_ids, workflow = tuple(log.run_id for log in live)[::-1], None
         if workflow is None:
-            cancel = cancel_families if children else cancel_runs
-            return cancel(self._broker, list(dict.fromkeys(map(full_run_id, run_ids))), force=force)
+            cancel = _steering.cancel_families if children else _steering.cancel_runs
+            return cancel(list(dict.fromkeys(map(full_run_id, run_ids))), force=force)
         if run_ids:
             raise ValueError("Give run ids or a workflow, not both.")
-        return cancel_workflow(self._broker, targets.resolve(workflow)[0], force=force)
+        return _steering.cancel_workflow(targets.resolve(workflow)[0], force=force)
 
     def logs(
         self,
@@ -285,8 +196,8 @@ class Client(Scheduling):
         runs = _filter(run_id, workflow, label, since, until, page_size)
         if state is not None and state not in BROKER_STATES:
             raise ValueError(f"A broker knows the states {', '.join(BROKER_STATES)}, not {state!r}.")
-        logs = self._broker.logs(replace(runs, state=RunState(state) if state else None))
-        return (open_log(log, fetch=run_id is not None) for log in logs)
+        logs = get_broker().logs(replace(runs, state=RunState(state) if state else None))
+        return (_open_log(log, fetch=run_id is not None) for log in logs)
 
     def failed(
         self,
@@ -299,46 +210,69 @@ class Client(Scheduling):
         page_size: int | None = None,
     ) -> Iterator[FailedRun]:
         """The failed runs that can be resumed or restarted."""
-        runs = self._broker.failed(_filter(run_id, workflow, label, since, until, page_size))
-        return (open_failed(run, fetch=run_id is not None) for run in runs)
+        runs = get_broker().failed(_filter(run_id, workflow, label, since, until, page_size))
+        return (_open_failed(run, fetch=run_id is not None) for run in runs)
 
     def resume(self, run_id: Key, **settings: "Unpack[SettingOptions]") -> str:
         """Continue a failed run from the step that failed, and return the new run's id."""
-        from . import steering
-
-        return steering.retry(
-            self._broker, as_text(run_id), RunOptions.of(settings, SettingOptions), restart=False
-        )
+        return _steering.retry(as_text(run_id), RunOptions.of(settings, SettingOptions), restart=False)
 
     def restart(self, run_id: Key, **settings: "Unpack[SettingOptions]") -> str:
         """Start a failed run again with its payload, and return the new run's id."""
-        from . import steering
-
-        return steering.retry(
-            self._broker, as_text(run_id), RunOptions.of(settings, SettingOptions), restart=True
-        )
+        return _steering.retry(as_text(run_id), RunOptions.of(settings, SettingOptions), restart=True)
 
     def rerun(self, run_id: Key, *, from_step: str) -> str:
         """Start a run from an ended one, with its results before that step, and return the new run's id."""
         Feature.RERUN.require()
-        return self._broker.rerun(full_run_id(run_id), check_step_name(from_step)).run_id
+        return get_broker().rerun(full_run_id(run_id), names.check_step_name(from_step)).run_id
 
     def discard(self, run_id: Key) -> None:
         """Give a failed run up, so that it can no longer be resumed."""
-        from . import steering
+        _steering.discard(as_text(run_id))
 
-        steering.discard(self._broker, as_text(run_id))
+    def schedule(self, name: Key, target: Target, schedule: Schedule) -> None:
+        """Start runs of ``target`` on a schedule. It replaces a schedule of that name."""
+        _schedules.save(Definition.of(as_text(name), target, schedule))
 
-    def flow_keys(self, search: Key = "") -> list[FlowKey]:
+    def unschedule(self, name: Key) -> bool:
+        """Remove a schedule, and return whether there was one. Its live runs go on."""
+        return _schedules.remove(as_text(name))
+
+    def schedules(self) -> list[ScheduleStatus]:
+        """Those in the code and those made at run time, by name."""
+        return _schedules.statuses()
+
+    def pause(
+        self,
+        *,
+        key: Key | None = None,
+        queue: str | None = None,
+        workflow: Target | None = None,
+        schedule: Key | None = None,
+    ) -> None:
+        """Let nothing start under a key, in a queue, of a workflow or by a schedule. Running steps finish."""
+        _pause(key, queue, workflow, schedule, is_paused=True)
+
+    def unpause(
+        self,
+        *,
+        key: Key | None = None,
+        queue: str | None = None,
+        workflow: Target | None = None,
+        schedule: Key | None = None,
+    ) -> None:
+        _pause(key, queue, workflow, schedule, is_paused=False)
+
+    def flow_keys(self, search: Key = "") -> list[listings.FlowKey]:
         """The flow-control keys whose name contains ``search``, with their limits and load."""
-        return self._broker.flow_keys(as_text(search))
+        return get_broker().flow_keys(as_text(search))
 
-    def queues(self) -> list[Queue]:
+    def queues(self) -> list[listings.Queue]:
         """The queues that have due messages or a worker, or are paused. QStash has none."""
-        return self._broker.queues()
+        return get_broker().queues()
 
     def paused_workflows(self) -> list[str]:
-        return self._broker.paused_workflows()
+        return get_broker().paused_workflows()
 
     def set_limit(
         self,
@@ -349,10 +283,10 @@ class Client(Scheduling):
         period: Duration | None = None,
     ) -> None:
         """Override those of the code's limits that are given, until ``reset_limit``."""
-        self._broker.pin(pin(as_text(key), parallelism, rate, period))
+        get_broker().pin(pin(as_text(key), parallelism, rate, period))
 
     def reset_limit(self, key: Key) -> None:
-        self._broker.pin(PinLimits(check_token(key, "flow-control key")))
+        get_broker().pin(PinLimits(check_token(key, "flow-control key")))
 
 
 def _filter(
@@ -366,15 +300,15 @@ def _filter(
     return RunFilter(
         run_ids=None if run_id is None else [full_run_id(each) for each in one_or_many(run_id)],
         url=None if workflow is None else targets.resolve(workflow)[0],
-        labels=None if label is None else check_labels(label),
+        labels=None if label is None else names.check_labels(label),
         since_ms=None if since is None else int(to_timestamp(since) * 1000),
         until_ms=None if until is None else int(to_timestamp(until) * 1000),
         page_size=page_size or None,
     )
 
 
-def open_log(log: RunLog, *, fetch: bool) -> RunLog:
-    """Without ``fetch``, a large value stays a reference."""
+def _open_log(log: RunLog, *, fetch: bool) -> RunLog:
+    """With its values decrypted. Without ``fetch``, a large value stays a reference."""
     return replace(
         log,
         payload=_open(log.payload, log.stored_payload, "payload", fetch),
@@ -387,7 +321,7 @@ def open_log(log: RunLog, *, fetch: bool) -> RunLog:
     )
 
 
-def open_failed(run: FailedRun, *, fetch: bool) -> FailedRun:
+def _open_failed(run: FailedRun, *, fetch: bool) -> FailedRun:
     payload = _open(run.payload, run.stored_payload, "payload", fetch)
     return replace(run, payload=payload, message=encryption.reveal(run.message))
 
@@ -404,16 +338,25 @@ def _open_step(step: StepLog, fetch: bool) -> StepLog:
     return replace(step, output=next(iter(output.values())) if is_failure(stored) else output)
 
 
-def pause(
-    key: str | None, queue: str | None, workflow: targets.Target | None, *, is_paused: bool
-) -> SetPaused:
-    """For the one of the three that is given."""
+def _pause(
+    key: Key | None, queue: str | None, workflow: Target | None, schedule: Key | None, *, is_paused: bool
+) -> None:
+    if [key, queue, workflow, schedule].count(None) != 3:
+        raise ValueError("Give one of key, queue, workflow and schedule.")
+    if schedule is None:
+        get_broker().pause(pause(as_text(key), queue, workflow, is_paused=is_paused))
+    else:
+        _schedules.pause(as_text(schedule), is_paused=is_paused)
+
+
+def pause(key: str | None, queue: str | None, workflow: Target | None, *, is_paused: bool) -> SetPaused:
+    """The command for the one of the three that is given."""
     if key is None:
         Feature.PAUSES.require()
     if queue is not None:
-        return SetPaused(queue_key(check_token(queue, "queue name")), is_paused)
+        return SetPaused(names.queue_key(check_token(queue, "queue name")), is_paused)
     if workflow is not None:
-        return SetPaused(workflow_key(targets.name_of(workflow)), is_paused)
+        return SetPaused(names.workflow_key(targets.name_of(workflow)), is_paused)
     return SetPaused(check_token(key, "flow-control key"), is_paused)
 
 

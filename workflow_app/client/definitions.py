@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any, get_args
@@ -11,7 +12,7 @@ from django.conf import settings
 
 from ..codecs import chain, encryption
 from ..conf import conf
-from ..exceptions import UnsupportedFeature
+from ..exceptions import BrokerError, UnsupportedFeature
 from ..execution.broker import Feature, require_ticks, usable
 from ..host import targets
 from ..host.targets import Endpoint, Target
@@ -44,13 +45,26 @@ class Definition:
 
     @classmethod
     def of(cls, name: str, target: Target, schedule: Schedule) -> "Definition":
-        """Whatever is wrong is raised under the schedule's name."""
-        check_name(name)
-        try:
-            return _define(name, target, schedule)
-        except (ValueError, UnsupportedFeature) as error:
-            error.args = (f"Schedule {name!r}: {error}",)
-            raise
+        with naming(check_name(name)):
+            if not isinstance(schedule, Schedule):
+                raise ValueError(f"{schedule!r:.80} is not a Schedule. Write Schedule('30 2 * * *').")
+            ticks = Ticks.of(schedule, settings.TIME_ZONE)
+            if schedule.overlap not in get_args(Overlap):
+                raise ValueError(f"overlap must be 'skip', 'allow' or 'queue', not {schedule.overlap!r:.80}.")
+            for option in schedule.options:
+                if option in _OF_ONE_RUN:
+                    raise ValueError(f"{option}= is about a single run. Leave it out.")
+            require_ticks(ticks)
+            if schedule.overlap == "queue":
+                Feature.QUEUED_TICKS.require()
+            url = targets.resolve(target)[0]
+            if not (path := targets.local_path(url)):
+                bare_url = targets.bare_url(url)
+                raise ValueError(f"{bare_url} is no workflow of this project. Schedule one that invokes it.")
+            payload_type = targets.declared_type(url, "payload_type")
+            payload = chain.write(schedule.payload, "The payload", None, payload_type)
+            options = encryption.seal_options(usable(RunOptions.of(schedule.options, ScheduleOptions)))
+            return cls(name, path, ticks, payload, schedule.overlap, to_seconds(schedule.catch_up), options)
 
     @classmethod
     def load(cls, name: str, stored: dict[str, Any]) -> "Definition":
@@ -97,6 +111,16 @@ class Definition:
         headers = {**self.options.headers, SCHEDULED_FOR: self.ticks.local(tick).isoformat()}
         options = replace(self.options, headers=headers).over(defaults)
         return StartRun(RunAddress(run_id or self.run_id(tick), url), self.payload.encode(), options)
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Whatever is wrong in the block is raised under the schedule's name."""
+    try:
+        yield
+    except (BrokerError, UnsupportedFeature, ValueError) as error:
+        error.args = (f"Schedule {name!r}: {error}",)
+        raise
 
 
 def check_name(name: object) -> str:
@@ -151,25 +175,3 @@ def _named(endpoint: Endpoint, schedules: list[Any] | tuple[Any, ...]) -> Iterat
             unnamed += 1
             name = workflow if unnamed == 1 else f"{workflow}-{unnamed}"
         yield as_text(name), schedule
-
-
-def _define(name: str, target: Target, schedule: Schedule) -> Definition:
-    if not isinstance(schedule, Schedule):
-        raise ValueError(f"{schedule!r:.80} is not a Schedule. Write Schedule('30 2 * * *').")
-    ticks = Ticks.of(schedule, settings.TIME_ZONE)
-    if schedule.overlap not in get_args(Overlap):
-        raise ValueError(f"overlap must be 'skip', 'allow' or 'queue', not {schedule.overlap!r:.80}.")
-    for option in schedule.options:
-        if option in _OF_ONE_RUN:
-            raise ValueError(f"{option}= is about a single run. Leave it out.")
-    require_ticks(ticks)
-    if schedule.overlap == "queue":
-        Feature.QUEUED_TICKS.require()
-    url = targets.resolve(target)[0]
-    if not (path := targets.local_path(url)):
-        raise ValueError(
-            f"{targets.bare_url(url)} is no workflow of this project. Schedule one that invokes it."
-        )
-    payload = chain.write(schedule.payload, "The payload", None, targets.declared_type(url, "payload_type"))
-    options = encryption.seal_options(usable(RunOptions.of(schedule.options, ScheduleOptions)))
-    return Definition(name, path, ticks, payload, schedule.overlap, to_seconds(schedule.catch_up), options)

@@ -1,17 +1,15 @@
-"""What the tables know of a run id that a broker is not asked: who continues it, and who else has it.
-
-The records are a cache, so when they cannot be read the answer is empty, and the caller goes on.
-"""
+"""What the tables know of a run's relatives: the run that continues it, and its descendants."""
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from ..conf import conf
+from ..execution.broker import broker_class, get_broker
 from ..host.database import chunks, connection
 from ..models.engine import EngineRun
 from ..models.records import LIVE_STATES, WorkflowRun
@@ -19,64 +17,65 @@ from ..protocol.messages import RunAddress
 
 logger = logging.getLogger("workflow_app")
 
+T = TypeVar("T")
 
-STRETCH = 500
+IDS_PER_QUERY = 500
 
 
-def successors(run_ids: Sequence[str], *, asks_engine: bool) -> dict[str, str]:
-    """For each id whose newest run was resumed or restarted, the id of the last run of that line."""
-    found = _resumed_on_engine(run_ids) if asks_engine else {}
-    if conf.RECORD:
-        with _reading_records():
-            return {**found, **_retried_on_record(run_ids)}
+def reach(start: Iterable[T], neighbours: Callable[[set[T]], Iterable[T]]) -> set[T]:
+    """``start``, and all that ``neighbours`` leads to from it. Each distance costs one call."""
+    found = set(start)
+    added = set(found)
+    while added:
+        added = set(neighbours(added)) - found
+        found |= added
     return found
 
 
-def live_runs(**lookups: Any) -> list[RunAddress]:
-    if conf.RECORD:
-        with _reading_records():
-            records = WorkflowRun.objects.filter(state__in=LIVE_STATES, **lookups)
-            return [RunAddress(*row) for row in records.values_list("run_id", "url", "created_ms")]
-    return []
+def spread(held: Iterable[T], holders: Mapping[T, Collection[T]]) -> set[T]:
+    """The ``held`` runs, and every run that one of them holds, at any distance."""
+    return reach(held, lambda added: [run for run, others in holders.items() if added.intersection(others)])
 
 
-def newest_record(run_id: str) -> WorkflowRun | None:
+def live_on_engine() -> QuerySet[EngineRun]:
+    """Under QStash it is empty, and makes no query."""
+    return EngineRun.objects.filter(ended_at=None) if broker_class().is_local else EngineRun.objects.none()
+
+
+def from_records(query: Callable[[], T]) -> T | None:
+    """The records are a cache, so if they are off or fail, the answer is ``None`` and the caller goes on."""
     if conf.RECORD:
-        with _reading_records():
-            return WorkflowRun.objects.filter(run_id=run_id).defer("payload_json").order_by("id").last()
+        try:
+            # The savepoint keeps a failure from breaking the caller's transaction.
+            with transaction.atomic(conf.DATABASE) if connection().in_atomic_block else nullcontext():
+                return query()
+        except Exception:
+            logger.exception("The records could not be read.")
     return None
 
 
-def has_younger_namesake(run_id: str, created_ms: int) -> bool:
-    if conf.RECORD:
-        with _reading_records():
-            namesakes = WorkflowRun.objects.filter(run_id=run_id)
-            own = namesakes.filter(created_ms=created_ms).values("id")
-            # On QStash a record has no creation time until the run's first delivery.
-            return namesakes.filter(Q(created_ms__gt=created_ms) | Q(created_ms=None, id__gt=own)).exists()
-    return False
+def live_runs(**lookups: Any) -> list[RunAddress]:
+    live = WorkflowRun.objects.filter(state__in=LIVE_STATES, **lookups)
+    rows = live.values_list("run_id", "url", "created_ms")
+    return from_records(lambda: [RunAddress(*row) for row in rows]) or []
+
+
+def newest_record(run_id: str) -> WorkflowRun | None:
+    return from_records(WorkflowRun.objects.filter(run_id=run_id).defer("payload_json").order_by("id").last)
 
 
 def note_discarded(run: RunAddress) -> None:
-    if conf.RECORD:
-        with _reading_records():
-            WorkflowRun.objects.filter(run_id=run.run_id, created_ms=run.created_ms).update(is_discarded=True)
+    record = WorkflowRun.objects.filter(run_id=run.run_id, created_ms=run.created_ms)
+    from_records(lambda: record.update(is_discarded=True))
 
 
-def _resumed_on_engine(run_ids: Sequence[str]) -> dict[str, str]:
-    newest = dict(
-        EngineRun.objects.filter(run_id__in=run_ids)
-        .order_by("created_ms")
-        .values_list("run_id", "resumed_as")
-    )
-    found = {}
-    for run_id, pk in newest.items():
-        while pk and (row := EngineRun.objects.filter(id=pk).values_list("run_id", "resumed_as").first()):
-            found[run_id], pk = row
-    return found
+def successors(run_ids: Sequence[str], *, asks_engine: bool = True) -> dict[str, str]:
+    """For each id whose newest run was resumed or restarted, the id of the last run of that line."""
+    found = get_broker().successors(run_ids) if asks_engine else {}
+    return found | (from_records(lambda: _recorded_successors(run_ids)) or {})
 
 
-def _retried_on_record(run_ids: Sequence[str]) -> dict[str, str]:
+def _recorded_successors(run_ids: Sequence[str]) -> dict[str, str]:
     records = WorkflowRun.objects.order_by("created_at", "id")
     newest = dict(records.filter(run_id__in=run_ids).values_list("run_id", "id"))
     # The id that was asked for, by the last record of its line so far
@@ -89,60 +88,28 @@ def _retried_on_record(run_ids: Sequence[str]) -> dict[str, str]:
     return found
 
 
-@contextmanager
-def _reading_records() -> Iterator[None]:
-    try:
-        # The savepoint keeps a failure from breaking the caller's transaction.
-        with transaction.atomic(conf.DATABASE) if connection().in_atomic_block else nullcontext():
-            yield
-    except Exception:
-        logger.exception("The records could not be read.")
+def live_descendants(run_ids: Collection[str]) -> list[str]:
+    """Oldest first. The records save reading the log of every live run from QStash."""
+    if broker_class().is_local or not conf.RECORD:
+        return get_broker().live_descendants(run_ids)
+    records, live = WorkflowRun.objects.order_by("id"), {}
 
-
-def on_engine(run_ids: Collection[str]) -> list[str]:
-    """Oldest first. A run knows only its parent, so each live child's line is followed upwards."""
-    named = EngineRun.objects.order_by("created_ms").values_list("run_id", "id")
-    tops = {pk for some in chunks(run_ids, STRETCH) for pk in dict(named.filter(run_id__in=some)).values()}
-    # By row: its parent, and the run that has resumed it
-    links: dict[str, tuple[str, str]] = {}
-
-    def is_in_family(pk: str) -> bool:
-        parent, resumed_as = links.get(pk, ("", ""))
-        return pk in tops or (bool(pk) and is_in_family(resumed_as or parent))
-
-    found = []
-    for children in _live_children():
-        wanted = {parent for _, _, parent in children}
-        while wanted := wanted - links.keys() - {""}:
-            links.update(dict.fromkeys(wanted, ("", "")))
-            rows = EngineRun.objects.filter(id__in=wanted).values_list("id", "parent", "resumed_as")
-            links.update((pk, (parent, resumed_as)) for pk, parent, resumed_as in rows)
-            wanted = {other for pk in wanted for other in links[pk]}
-        found += [(pk, run_id) for pk, run_id, parent in children if is_in_family(parent)]
-    return [run_id for _, run_id in sorted(found)]
-
-
-def _live_children() -> Iterator[list[tuple[str, str, str]]]:
-    live, after = EngineRun.objects.filter(ended_at__isnull=True).order_by("run_id"), ""
-    while rows := list(live.filter(run_id__gt=after).values_list("id", "run_id", "parent")[:STRETCH]):
-        yield [row for row in rows if row[2]]
-        after = rows[-1][1]
-
-
-def on_record(run_ids: Collection[str]) -> list[str]:
-    """Oldest first."""
-    records = WorkflowRun.objects.order_by("id")
-    named = records.values_list("run_id", "id")
-    wanted = {pk for some in chunks(run_ids, STRETCH) for pk in dict(named.filter(run_id__in=some)).values()}
-    seen: set[int] = set()
-    found = {}
-    while wanted := wanted - seen:
-        seen |= wanted
-        for some in chunks(list(wanted), STRETCH):
+    def relatives(pks: set[int]) -> Iterable[int]:
+        for some in chunks(pks, IDS_PER_QUERY):
             # The children of a run that was resumed are those of the run that continues it.
-            origins = records.filter(id__in=some).values_list("origin", flat=True)
+            yield from filter(None, records.filter(id__in=some).values_list("origin", flat=True))
             below = records.filter(Q(parent__in=some) | Q(origin__in=some))
-            rows = list(below.values_list("id", "run_id", "state"))
-            wanted |= {*filter(None, origins), *(pk for pk, _, _ in rows)}
-            found.update({pk: run_id for pk, run_id, state in rows if state in LIVE_STATES})
-    return [found[pk] for pk in sorted(found)]
+            for pk, run_id, state in below.values_list("id", "run_id", "state"):
+                yield pk
+                if state in LIVE_STATES:
+                    live[pk] = run_id
+
+    reach(newest_pks(records, run_ids), relatives)
+    return [live[pk] for pk in sorted(live)]
+
+
+def newest_pks(oldest_first: QuerySet[Any], run_ids: Collection[str]) -> list[Any]:
+    """The primary key of the newest row with each of the ids."""
+    named = oldest_first.values_list("run_id", "id")
+    pages = (dict(named.filter(run_id__in=some)) for some in chunks(run_ids, IDS_PER_QUERY))
+    return [pk for page in pages for pk in page.values()]

@@ -1,4 +1,4 @@
-"""Says in a sentence why a live run stands where it does."""
+"""The words for people: why a live run stands where it does, and how times, limits and schedules read."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
 from ..exceptions import BrokerError
-from ..execution.broker import Feature, get_broker
+from ..execution.broker import broker_class, get_broker
 from ..execution.listings import FlowKey, RunLog, Woken
 from ..host import clock
-from ..models import EngineLine, EngineMessage, EngineRun, RunStep, WorkflowRun
+from ..models import EngineLine, EngineMessage, RunStep, WorkflowRun
 from ..models.engine import served_queues
 from ..protocol.commands import Care
 from ..protocol.durations import format_duration
@@ -23,9 +23,9 @@ from ..protocol.history import CALL, EVENT_WAITS, INVOKE, MAP, SLEEPS, WAIT, WAI
 from ..protocol.reports import RunState, StepState
 from ..protocol.schedules import ScheduleStatus, Ticks
 from ..protocol.settings import DEFAULT_QUEUE
+from .lineage import live_on_engine
 
 Kind, State = EngineMessage.Kind, EngineMessage.State
-
 
 _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -53,31 +53,30 @@ class Reasons:
 
     def __init__(self) -> None:
         self._keys: dict[str, FlowKey | None] = {}
+        self._has_workers = broker_class().is_local
 
-    def of(self, run_id: str, record: WorkflowRun | None, log: RunLog | None = None) -> Reason:
-        """Without ``log``, it does not name the step that sleeps or waits."""
-        return self._of(run_id, record, log, open_step(log))
+    def of(
+        self, run_id: str, record: WorkflowRun | None, log: RunLog | None = None, step: OpenStep | None = None
+    ) -> Reason:
+        """Without ``step``, it does not name the step that sleeps or waits."""
+        if not self._has_workers:
+            return self._on_qstash(record, log, step)
+        cause, text = self._on_engine(run_id, record, step)
+        if canceling([run_id]):
+            text = _("It is canceled, and ends once its saga is undone. %s") % text
+        return Reason(cause, text)
 
     def of_record(self, record: WorkflowRun, open_steps: Iterable[RunStep]) -> Reason:
         """The same from the records, with no need to read the run's history."""
-        step = _foremost(_recorded(step, record) for step in open_steps)
-        return self._of(record.run_id, record, None, step)
-
-    def _of(
-        self, run_id: str, record: WorkflowRun | None, log: RunLog | None, step: OpenStep | None
-    ) -> Reason:
-        if Feature.LOCAL_RUNS.is_active:
-            return self._on_engine(run_id, record, step)
-        return self._on_qstash(record, log, step)
+        return self.of(record.run_id, record, step=_foremost(_recorded(step, record) for step in open_steps))
 
     def holdup(self, record: WorkflowRun | None, message: EngineMessage | None = None) -> Reason:
         """Why a delivery that is due has not started."""
         key, queue = record.flow_key if record else "", None
         if message:
             key, queue = message.flow_key or "", message.settings.queue or DEFAULT_QUEUE
-            if message.state == State.QUEUED and (
-                line := EngineLine.objects.filter(name=message.line).first()
-            ):
+            line = message.state == State.QUEUED and EngineLine.objects.filter(name=message.line).first()
+            if line:
                 key, queue = line.held_by or key, line.queue
         if paused := self._pause(key):
             return Reason("paused", paused)
@@ -97,36 +96,26 @@ class Reasons:
             return Reason(record.stall, text)
         if (known := self._key(key)) and (known.backlog or 0 < known.parallelism <= known.running):
             return Reason("busy_key", busy_key(known))
-        if Feature.WORKERS.is_active:
+        if self._has_workers:
             return Reason("undelivered", _("Workers are alive, but none has taken it: they may all be busy."))
-        return Reason(
-            "undelivered",
-            _(
-                "QStash's delivery has not been seen. "
-                "Check BASE_URL, the signing keys and the web server's log."
-            ),
+        text = _(
+            "QStash's delivery has not been seen. Check BASE_URL, the signing keys and the web server's log."
         )
+        return Reason("undelivered", text)
 
     @property
     def lacks_worker(self) -> bool:
-        return Feature.WORKERS.is_active and not self._served
+        return self._has_workers and not self._served
 
     @property
     def only_draining(self) -> bool:
         """A worker that drains serves no queue."""
-        return Feature.WORKERS.is_active and self._served == {""}
+        return self._has_workers and self._served == {""}
 
     def _on_engine(self, run_id: str, record: WorkflowRun | None, step: OpenStep | None) -> Reason:
-        reason = self._by_messages(run_id, record, step)
-        if canceling([run_id]):
-            return reason._replace(
-                text=_("It is canceled, and ends once its saga is undone. %s") % reason.text
-            )
-        return reason
-
-    def _by_messages(self, run_id: str, record: WorkflowRun | None, step: OpenStep | None) -> Reason:
         now = clock.now()
-        messages = EngineMessage.objects.filter(run__in=_live_run(run_id)).order_by("due")
+        run = live_on_engine().filter(run_id=run_id).values("id")
+        messages = EngineMessage.objects.filter(run__in=run).order_by("due")
         # A lease that has run out is a delivery that waits for another worker.
         if leased := messages.filter(state=State.LEASED, due__gt=now).first():
             if leased.kind == Kind.CALL:
@@ -186,20 +175,14 @@ class Reasons:
 
 def canceling(run_ids: Iterable[str]) -> set[str]:
     """Those of the runs that are canceled, and stay live until their sagas are undone."""
-    if not Feature.LOCAL_RUNS.is_active:
-        return set()
-    runs = EngineRun.objects.filter(run_id__in=run_ids, ended_at__isnull=True, care__gte=Care.STOPPING)
+    runs = live_on_engine().filter(run_id__in=run_ids, care__gte=Care.STOPPING)
     return set(runs.values_list("run_id", flat=True))
 
 
-def _live_run(run_id: str) -> "QuerySet[EngineRun, str]":
-    return EngineRun.objects.filter(run_id=run_id, ended_at__isnull=True).values_list("id", flat=True)
-
-
-def open_step(log: RunLog | None) -> OpenStep | None:
+def open_step(log: RunLog) -> OpenStep | None:
     return _foremost(
         OpenStep(step.name, step.kind, state, step.event_id, step.deadline)
-        for step in (log.steps if log else ())
+        for step in log.steps
         if (state := step.pending_state)
     )
 
@@ -303,6 +286,6 @@ def schedule_rule(schedule: ScheduleStatus) -> str:
 
 def pending_schedules() -> str:
     """What comes before the names of schedules whose change is not in force."""
-    if Feature.WORKERS.is_active:
+    if broker_class().is_local:
         return _("Not in force until a worker starts with this code:")
     return _("Changed in the code, but not at QStash until “manage.py workflow_schedules --sync”:")

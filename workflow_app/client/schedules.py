@@ -1,4 +1,7 @@
-"""The schedules' rows: what the client, the workers and QStash's ticks read of them and do to them."""
+"""The schedules' rows: what the client, the workers and QStash's ticks read of them and do to them.
+
+The rows hold the schedules on both brokers. QStash is told first, so that a refusal changes nothing.
+"""
 
 import hashlib
 import logging
@@ -9,72 +12,60 @@ from functools import partial
 
 from ..codecs import chain
 from ..exceptions import BrokerError
-from ..execution.broker import Feature, Publisher, get_broker
+from ..execution.broker import Publisher, broker_class, get_broker
 from ..host import clock, targets
 from ..host.database import after_commit, chunks, connection, in_callers_transaction, writing
 from ..models import Receipt, WorkflowSchedule
 from ..protocol import answers, values
 from ..protocol.answers import Answer
+from ..protocol.commands import StartRun
 from ..protocol.requests import Request
 from ..protocol.schedules import SCHEDULE_NAME, ScheduleStatus
 from ..qstash.schedules import HostedSchedules
-from .definitions import Definition, check_name, declared
-
-BATCH_LENGTH = 100
-
+from .definitions import Definition, check_name, declared, naming
 
 logger = logging.getLogger("workflow_app")
 
+BATCH_LENGTH = 100
 # Seconds by which this host's clock may be behind QStash's
 CLOCK_SKEW = 20
 
 
-# What the client, the command and the admin do to schedules.
-#
-# The rows hold the schedules on both brokers. QStash is told first, so that a refusal changes nothing.
-
-
 def save(definition: Definition) -> None:
     _refuse_declared(definition.name, "Choose another name.")
+    _with_transaction(_save, definition)
 
-    def save() -> None:
-        if hosted := _hosted():
-            _send(hosted, definition, is_declared=False)
-        with changing(definition.name, is_declared=False) as row:
-            define(row, definition, is_declared=False)
 
-    _with_transaction(save)
+def _save(definition: Definition) -> None:
+    _tell_qstash(definition.name, partial(_send, definition=definition, is_declared=False))
+    with changing(definition.name, is_declared=False) as row:
+        define(row, definition, is_declared=False)
 
 
 def remove(name: str) -> bool:
     _refuse_declared(check_name(name), "Remove it there, or pause it.")
-    row = WorkflowSchedule.objects.filter(name=name, is_declared=False)
-    exists = row.exists()
-
-    def remove() -> None:
-        if hosted := _hosted():
-            hosted.remove(name, is_declared=False)
-        with writing():
-            row.delete()
-
-    _with_transaction(remove)
+    exists = WorkflowSchedule.objects.filter(name=name, is_declared=False).exists()
+    _with_transaction(_remove, name)
     return exists
 
 
+def _remove(name: str) -> None:
+    _tell_qstash(name, lambda hosted: hosted.remove(name, is_declared=False))
+    with writing():
+        WorkflowSchedule.objects.filter(name=name, is_declared=False).delete()
+
+
 def pause(name: str, *, is_paused: bool) -> None:
-    definition, is_declared = _find(name)
+    _with_transaction(_pause, *_find(name), is_paused)
 
-    def pause() -> None:
-        if hosted := _hosted():
-            hosted.pause(name, is_declared=is_declared, is_paused=is_paused)
-        with changing(name, is_declared=is_declared) as row:
-            if row.paused != is_paused:
-                row.paused = is_paused
-                settle(
-                    row, Definition.load(name, row.definition) if row.definition else definition, clock.now()
-                )
 
-    _with_transaction(pause)
+def _pause(definition: Definition, is_declared: bool, is_paused: bool) -> None:
+    name = definition.name
+    _tell_qstash(name, lambda hosted: hosted.pause(name, is_declared=is_declared, is_paused=is_paused))
+    with changing(name, is_declared=is_declared) as row:
+        if row.paused != is_paused:
+            row.paused = is_paused
+            settle(row, _in_force(row) or definition, clock.now())
 
 
 def run_now(name: str) -> str:
@@ -82,8 +73,7 @@ def run_now(name: str) -> str:
     definition, _ = _find(name)
     now = clock.now()
     start = definition.start(now, f"{definition.run_id(int(now))}-{secrets.token_hex(3)}")
-    _with_transaction(partial(get_broker().publish, [start]))
-    _with_transaction(partial(note_run, name, now, start.run.run_id))
+    _with_transaction(_start, get_broker(), start, name, now)
     return start.run.run_id
 
 
@@ -91,32 +81,36 @@ def sync() -> tuple[list[str], list[str]]:
     """Put the code's schedules in force. Returns the names of those sent to QStash, and removed there."""
     in_code = declared(strict=True)  # one with a mistake would count as removed
     sent, removed = [], []
-    if hosted := _hosted():
-        there = hosted.listed()
+    if not broker_class().is_local:
+        there = HostedSchedules().listed()
         # Those that were made at run time under another broker, account or address
         made = WorkflowSchedule.objects.filter(is_declared=False)
         lost = [row for row in made if (row.name, False) not in there and row.name not in in_code]
         for definition in [*in_code.values(), *(Definition.load(row.name, row.definition) for row in lost)]:
-            _send(hosted, definition, is_declared=definition.name in in_code)
-            sent.append(definition.name)
+            name = definition.name
+            _tell_qstash(name, partial(_send, definition=definition, is_declared=name in in_code))
+            sent.append(name)
         for name, is_declared in sorted(there):
             if is_declared != (name in in_code):
-                hosted.remove(name, is_declared=is_declared)
+                _tell_qstash(name, partial(HostedSchedules.remove, name=name, is_declared=is_declared))
                 removed.append(name)
     declare(in_code)
     return sent, removed
 
 
-def _with_transaction(operation: Callable[[], object]) -> None:
+def _with_transaction(operation: Callable[..., object], *arguments: object) -> None:
     """The engine joins the caller's transaction on its database. Anything else waits for the commit."""
-    if Feature.WORKERS.is_active and in_callers_transaction(connection()):
-        operation()
+    if broker_class().is_local and in_callers_transaction(connection()):
+        operation(*arguments)
     else:
-        after_commit(operation)
+        after_commit(partial(operation, *arguments))
 
 
-def _hosted() -> HostedSchedules | None:
-    return None if Feature.WORKERS.is_active else HostedSchedules()
+def _tell_qstash(name: str, tell: Callable[[HostedSchedules], None]) -> None:
+    """The engine needs no telling: its workers read the rows."""
+    if not broker_class().is_local:
+        with naming(name):
+            tell(HostedSchedules())
 
 
 def _send(hosted: HostedSchedules, definition: Definition, *, is_declared: bool) -> None:
@@ -126,8 +120,12 @@ def _send(hosted: HostedSchedules, definition: Definition, *, is_declared: bool)
         hosted.pause(name, is_declared=is_declared, is_paused=True)
 
 
+def _in_force(row: WorkflowSchedule) -> Definition | None:
+    return Definition.load(row.name, row.definition) if row.definition else None
+
+
 def _find(name: str) -> tuple[Definition, bool]:
-    """With whether it is declared."""
+    """A schedule's definition, and whether it is declared."""
     if definition := declared().get(check_name(name)):
         return definition, True
     for row in WorkflowSchedule.objects.filter(name=name).exclude(definition={}):
@@ -142,7 +140,7 @@ def _refuse_declared(name: str, fix: str) -> None:
 
 def names(search: str = "") -> list[str]:
     rows = WorkflowSchedule.objects.filter(name__icontains=search).exclude(definition={})
-    if Feature.WORKERS.is_active:  # QStash goes on ticking what the code has dropped, until it is told
+    if broker_class().is_local:  # QStash goes on ticking what the code has dropped, until it is told
         rows = rows.filter(is_declared=False)
     in_code = (name for name in declared() if search.lower() in name.lower())
     return sorted({*rows.values_list("name", flat=True), *in_code})
@@ -155,7 +153,7 @@ def statuses(only: Collection[str] | None = None) -> list[ScheduleStatus]:
     found = []
     for name in names() if only is None else only:
         row = rows.get(name) or WorkflowSchedule(name)
-        if definition := in_code.get(name) or (row.definition and Definition.load(name, row.definition)):
+        if definition := in_code.get(name) or _in_force(row):
             found.append(_status(row, definition, name in in_code, now))
     return found
 
@@ -189,7 +187,7 @@ def changing(name: str, *, is_declared: bool) -> Iterator[WorkflowSchedule]:
 
 
 def define(row: WorkflowSchedule, definition: Definition, *, is_declared: bool) -> None:
-    """Put a definition in force. One that is new or changed owes the past nothing."""
+    """Put a definition in force. A new or changed one starts no run for a tick that has passed."""
     if row.is_declared == is_declared and definition.is_stored_as(row.definition):
         return
     if not row.definition or definition.overlap != "queue":
@@ -224,18 +222,12 @@ def declare(definitions: Mapping[str, Definition]) -> None:
             WorkflowSchedule.objects.filter(name=name, is_declared=True).update(definition={})
 
 
-def note_run(name: str, tick: float, run_id: str) -> None:
-    """Note a run that was started without the row's lock. Only a declared schedule can lack its row."""
-    with changing(name, is_declared=True) as row:
-        if tick >= (row.last_at or 0):
-            row.last_at, row.last_run_id = tick, run_id
-
-
 def answer_tick(request: Request, broker: Publisher) -> Answer:
+    """Start the run of a tick that QStash delivers, once however often it comes."""
     name = request.headers[SCHEDULE_NAME]
     row = WorkflowSchedule.objects.filter(name=name).first() or WorkflowSchedule(name)
     # What QStash was sent goes first: during a deploy, this process may have older code.
-    definition = Definition.load(name, row.definition) if row.definition else declared().get(name)
+    definition = _in_force(row) or declared().get(name)
     if definition is None:
         logger.warning("QStash ticks the unknown schedule %s. Delete it there.", values.printable(name))
         return answers.handled("", "unknown-schedule")
@@ -243,8 +235,15 @@ def answer_tick(request: Request, broker: Publisher) -> Answer:
     run_id = definition.run_id(tick)
     if Receipt.objects.filter(key=_key("tick", run_id)).exists():
         return answers.handled(run_id, "duplicate")
+    outcome, may_overlap = "started", definition.overlap == "allow" or row.last_run_id in ("", run_id)
     try:
-        outcome = _start(row, definition, tick, broker)
+        if row.paused:
+            outcome = "paused"
+        elif not may_overlap and broker.history(row.last_run_id) is not None:
+            logger.info("Schedule %s: a tick is skipped, since run %s is live.", name, row.last_run_id)
+            outcome = "skipped"
+        else:  # QStash drops a start whose run is live, so two deliveries may get here together
+            _start(broker, definition.start(tick), name, tick)
     except BrokerError as error:
         logger.warning("Schedule %s: its run could not be started. %s", name, values.printable(error))
         return answers.failed(error)
@@ -252,18 +251,11 @@ def answer_tick(request: Request, broker: Publisher) -> Answer:
     return answers.handled(run_id, outcome)
 
 
-def _start(row: WorkflowSchedule, definition: Definition, tick: float, broker: Publisher) -> str:
-    if row.paused:
-        return "paused"
-    start = definition.start(tick)
-    may_overlap = definition.overlap == "allow" or row.last_run_id in ("", start.run.run_id)
-    if not may_overlap and broker.history(row.last_run_id) is not None:
-        logger.info("Schedule %s: a tick is skipped, since run %s is live.", row.name, row.last_run_id)
-        return "skipped"
-    # QStash drops a start whose run is live, so two deliveries may get here together.
+def _start(broker: Publisher, start: StartRun, name: str, tick: float) -> None:
     broker.publish([start])
-    note_run(row.name, tick, start.run.run_id)
-    return "started"
+    with changing(name, is_declared=True) as row:  # only a declared schedule can lack its row
+        if tick >= (row.last_at or 0):
+            row.last_at, row.last_run_id = tick, start.run.run_id
 
 
 def _tick(definition: Definition, message_id: str) -> float:

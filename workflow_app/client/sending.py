@@ -1,4 +1,8 @@
-"""How the client sends triggers and events: in batches, with the caller's transaction, noting their fate."""
+"""How the client sends triggers and events: in batches, and only if the caller's transaction commits.
+
+Where the broker cannot join that transaction, they commit as rows of the outbox, and are sent right after.
+A worker sends what a failure or a crash leaves there.
+"""
 
 import logging
 import secrets
@@ -12,17 +16,10 @@ from django.db.models import QuerySet
 
 from ..conf import MEGABYTE, conf
 from ..exceptions import BrokerError
-from ..execution.broker import Feature, OutcomeUnknown, PartlyPublished, Published, get_broker
+from ..execution.broker import OutcomeUnknown, PartlyPublished, Published, broker_class, get_broker
 from ..execution.listings import EventOutcome, Woken, woken
-from ..host import clock
-from ..host.database import (
-    after_commit,
-    connection,
-    has_snapshot,
-    in_callers_transaction,
-    note_uncommitted,
-    writing,
-)
+from ..host import clock, database
+from ..host.database import after_commit, connection, in_callers_transaction, writing
 from ..host.targets import workflow_name
 from ..models import OutboxItem
 from ..protocol.commands import Notify, StartRun
@@ -34,15 +31,13 @@ from . import lineage
 
 logger = logging.getLogger("workflow_app")
 
+T = TypeVar("T")
+C = TypeVar("C", StartRun, Notify)
+
 BATCH_LENGTH = 100
 # On the engine, once workers have this many to go on with
 LONG_BATCH_LENGTH = 1000
 BATCH_BYTES = MEGABYTE
-
-
-T = TypeVar("T")
-C = TypeVar("C", StartRun, Notify)
-
 # Seconds. A worker waits as long as an item is old, within these bounds, and so backs off.
 MIN_PAUSE, MAX_PAUSE = 2, 600
 MAX_AGE = 7 * 86400
@@ -52,16 +47,18 @@ MAX_FAILURES = 5
 
 def start_runs(starts: list[StartRun], progress: Callable[[int], object] | None) -> list[RunId]:
     run_ids: list[RunId] = []
-    for batch in _batches(starts):
+    transactions = _in_transaction()
+    for batch in [starts] if len(starts) == 1 else _batches(starts):
         ids = [RunId(start.run.run_id) for start in batch]
-        replies = submit(batch, partial(_publish, ids, len(starts) - len(run_ids)))
+        replies = _submit(batch, partial(_publish, ids, len(starts) - len(run_ids)), transactions)
         # Outside the send, where an error of the caller's would leave sent runs in the outbox
         if progress and replies:
             progress(len(batch))
         elif progress:
             after_commit(partial(progress, len(batch)))
         run_ids += ids
-    note_uncommitted(run_ids)
+    if transactions:
+        database.note_uncommitted(run_ids)
     return run_ids
 
 
@@ -80,7 +77,7 @@ def _publish(ids: list[RunId], left: int, batch: list[StartRun]) -> list[Publish
         error.args = (f"Run {batch[0].run.run_id}{rest} may not have started. {error}",)
         raise
     for index, (start, reply) in enumerate(zip(batch, replies, strict=True)):
-        # If it was put off, the caller has the id already.
+        # Changed in place: if the send was put off, the caller holds this id already.
         ids[index].created = not reply.deduplicated
         if reply.holder and start.options.debounce:
             ids[index] = RunId(reply.holder.run_id)
@@ -103,7 +100,7 @@ def _batches(starts: Iterable[StartRun]) -> Iterator[list[StartRun]]:
         if batch and (len(batch) == length or size + len(start.body) > BATCH_BYTES):
             yield batch
             batch, size = [], 0
-            if sent >= LONG_BATCH_LENGTH and Feature.LOCAL_RUNS.is_active:
+            if sent >= LONG_BATCH_LENGTH and broker_class().is_local:
                 length = LONG_BATCH_LENGTH
         batch.append(start)
         size += len(start.body)
@@ -112,7 +109,7 @@ def _batches(starts: Iterable[StartRun]) -> Iterator[list[StartRun]]:
 
 
 def send_event(event: Notify) -> Woken | None:
-    return submit([event], _notify)
+    return _submit([event], _notify, _in_transaction())
 
 
 def _notify(events: list[Notify]) -> Woken:
@@ -131,28 +128,27 @@ def _notify(events: list[Notify]) -> Woken:
 
 def _recorded_outcome(run_id: str) -> EventOutcome | None:
     """QStash does not say whether it kept an event."""
-    record = lineage.newest_record(lineage.successors([run_id], asks_engine=False).get(run_id, run_id))
+    record = lineage.newest_record(lineage.successors([run_id]).get(run_id, run_id))
     if record is None or record.state == RunState.FAILED:
         return None
     return "ended" if record.has_ended else "kept"
 
 
-# Ties triggers and events to the caller's transaction, where the broker cannot join it.
-#
-# They commit as rows of the outbox, and are sent right after. A worker sends what a failure or crash leaves.
+def _in_transaction() -> list[Any]:
+    """The connections on which the caller has a transaction open."""
+    return list(filter(in_callers_transaction, connections.all(initialized_only=True)))
 
 
-def submit(commands: list[C], send: Callable[[list[C]], T]) -> T | None:
-    """Call ``send`` if the caller's transaction commits. ``None`` if it is put off until then."""
+def _submit(commands: list[C], send: Callable[[list[C]], T], transactions: list[Any]) -> T | None:
+    """Call ``send`` if the caller's transactions commit. ``None`` if it is put off until then."""
+    if not transactions:
+        return send(commands)
+    own = connection()
     # The engine joins the transaction, unless its snapshot would hide what workers have committed since.
-    if (
-        Feature.LOCAL_RUNS.is_active
-        and in_callers_transaction(connection())
-        and not has_snapshot(connection())
-    ):
+    if own in transactions and broker_class().is_local and not database.has_snapshot(own):
         return send(commands)
     # A row cannot commit with a transaction on another database.
-    if list(filter(in_callers_transaction, connections.all(initialized_only=True))) != [connection()]:
+    if transactions != [own]:
         return after_commit(partial(send, commands))
     now, lease = clock.now(), secrets.token_hex(16)
     items = [OutboxItem.of(each, created_at=now, due=now + MIN_PAUSE, lease=lease) for each in commands]
@@ -162,7 +158,7 @@ def submit(commands: list[C], send: Callable[[list[C]], T]) -> T | None:
 
 
 def left(*, also_early: bool = False) -> QuerySet[OutboxItem]:
-    """What nobody is sending, and is due for a worker."""
+    """The outbox's items that no process is sending, and that are due for a worker."""
     now = clock.now()
     items = OutboxItem.objects.filter(leased_until__lte=now).order_by("id")
     return items if also_early else items.filter(due__lte=now)
@@ -205,7 +201,7 @@ def _send(items: QuerySet[OutboxItem], send: Callable[[list[Any]], object]) -> N
         items.filter(leased_until__lte=now).update(lease=lease, leased_until=now + conf.LEASE)
     mine = OutboxItem.objects.filter(lease=lease).order_by("id")
     # The engine takes an item in the transaction that deletes it, and so exactly once.
-    is_local = Feature.LOCAL_RUNS.is_active
+    is_local = broker_class().is_local
     age = 0.0
     try:
         with writing() if is_local else nullcontext():

@@ -1,4 +1,4 @@
-"""A run's status: the broker's word, with what the records and its progress add to it."""
+"""A run's status, from the broker's log, the records and its progress, and the wait for its result."""
 
 import math
 import threading
@@ -13,10 +13,10 @@ from django.utils.translation import gettext as _
 from ..codecs import chain, encryption
 from ..conf import conf
 from ..exceptions import RunCanceled, RunFailed, RunNotFound, UsageError
-from ..execution.broker import Broker, Feature
+from ..execution.broker import Feature, broker_class, get_broker
 from ..execution.listings import RunFilter, RunLog, RunStatus, StepLog
 from ..host import targets
-from ..host.database import chunks, connection, in_callers_transaction, is_uncommitted
+from ..host.database import chunks, connection, has_snapshot, in_callers_transaction, is_uncommitted
 from ..host.stopping import is_delivering
 from ..models import EngineRun, OutboxItem, RunProgress, WorkflowRun
 from ..protocol.durations import Duration, to_seconds
@@ -34,22 +34,20 @@ QSTASH_PAUSES = (0.1, 2.0)
 QSTASH_LAG = 5.0
 
 
-def status(broker: Broker, run_id: str) -> RunStatus:
-    is_local = Feature.LOCAL_RUNS.is_active
-    run_id = lineage.successors([run_id], asks_engine=is_local).get(run_id, run_id)
+def status(run_id: str) -> RunStatus:
+    broker, run_id = get_broker(), lineage.successors([run_id]).get(run_id, run_id)
     log = next((log for log in broker.logs(RunFilter([run_id], page_size=1)) if log.run_id == run_id), None)
     record = lineage.newest_record(run_id)
     # QStash's logs lag: they may lack the run, or show only an earlier one of its id.
-    if not is_local and record and (log is None or _is_younger(record, log)):
+    if not broker.is_local and record and (log is None or _is_younger(record, log)):
         return _of_record(record)
     if log:
         return replace(of_log(log, record), result=_result(log, log.stored_result))
-    if not is_local and broker.history(run_id) is not None:
+    if not broker.is_local and broker.history(run_id) is not None:
         return RunStatus(run_id, RunState.QUEUED, reason=Reasons().of(run_id, None).text)
     if OutboxItem.holds_start(run_id):
-        return RunStatus(
-            run_id, RunState.QUEUED, reason=_("It is in the outbox, as the broker lacks it so far.")
-        )
+        reason = _("It is in the outbox, as the broker lacks it so far.")
+        return RunStatus(run_id, RunState.QUEUED, reason=reason)
     raise RunNotFound(run_id)
 
 
@@ -59,17 +57,14 @@ def of_log(log: RunLog, record: WorkflowRun | None) -> RunStatus:
     failing = log.failed_attempts[-1].step if log.failed_attempts else None
     if log.state is not RunState.RUNNING:
         step = failing if log.state is RunState.FAILED else None
-        return RunStatus(
-            log.run_id,
-            log.state,
-            step,
-            value,
-            log.result,
-            log.error and encryption.reveal(log.error),
-        )
-    reason, state, pending = Reasons().of(log.run_id, record, log), log.detailed_state, open_step(log)
+        error = log.error and encryption.reveal(log.error)
+        return RunStatus(log.run_id, log.state, step, value, log.result, error)
+    state, pending = log.detailed_state, open_step(log)
+    reason = Reasons().of(log.run_id, record, log, pending)
+    # Only the engine knows of a delivery in flight. On QStash the records may.
+    has_begun = broker_class().is_local or (record and record.started_at)
     # To a log, a run is queued or asleep until the delivery that follows has succeeded.
-    if reason.cause == "retrying" or (reason.cause == "executing" and _has_begun(record)):
+    if reason.cause == "retrying" or (reason.cause == "executing" and has_begun):
         state = RunState.RUNNING
     if pending and state is not RunState.RUNNING:
         step = pending.name
@@ -78,14 +73,11 @@ def of_log(log: RunLog, record: WorkflowRun | None) -> RunStatus:
     return RunStatus(log.run_id, state, step, value, reason=reason.text)
 
 
-def read_result(run_id: str, url: str, stored: str) -> object:
-    return chain.read(
-        stored, f"The result of run {run_id}", "result", targets.declared_type(url, "result_type")
-    )
-
-
-def _result(run: RunLog | WorkflowRun, stored: str) -> object:
-    return read_result(run.run_id, run.url, stored) if run.state == RunState.SUCCEEDED else None
+def _result(run: RunLog | WorkflowRun | EngineRun, stored: str) -> object:
+    if run.state != RunState.SUCCEEDED:
+        return None
+    declared = targets.declared_type(run.url, "result_type")
+    return chain.read(stored, f"The result of run {run.run_id}", "result", declared)
 
 
 def _counts_of_group(log: RunLog) -> dict[str, int] | None:
@@ -99,11 +91,6 @@ def _counts_of_group(log: RunLog) -> dict[str, int] | None:
     if total == 1 or {(step.name, step.kind) for step in group} != {(group[0].name, INVOKE)}:
         return None
     return {"done": sum(not step.pending_state for step in group), "total": total}
-
-
-def _has_begun(record: WorkflowRun | None) -> bool:
-    """Only the engine knows of a delivery in flight. On QStash the records may."""
-    return Feature.LOCAL_RUNS.is_active or bool(record and record.started_at)
 
 
 def _unfinished(log: RunLog, progress: RunProgress | None) -> str | None:
@@ -139,21 +126,19 @@ class Wait:
     # The test kit's: it makes the deliveries until that run has ended, or so many seconds have passed.
     drive: Callable[[str, float], None] | None = None
 
-    def __init__(self, broker: Broker, run_id: Key, timeout: Duration | None) -> None:
+    def __init__(self, run_id: Key, timeout: Duration | None) -> None:
         self.run_id = full_run_id(run_id)
         self.timeout = math.inf if timeout is None else to_seconds(timeout)
         self.result: Any = None
-        self._broker = broker
+        self._is_local = broker_class().is_local
         # Whether it has seen the run live on the engine
         self._was_live = False
         self._began = time.monotonic()
 
     def next_pause(self) -> float | None:
         waited = time.monotonic() - self._began
-        if self in _live_runs and waited < self.timeout:
-            pause = _live_runs.look()
-            if self in _live_runs:
-                return min(pause, self.timeout - waited)
+        if self._was_live and waited < self.timeout and (pause := _live_runs.pause_for(self)) is not None:
+            return min(pause, self.timeout - waited)
         if self._was_live and self._has_succeeded():
             return None
         self._check_caller()
@@ -162,35 +147,31 @@ class Wait:
             waited = self.timeout
         if self._has_ended(waited):
             return None
-        if Feature.LOCAL_RUNS.is_active and _sees_no_commits():
+        if self._is_local and _sees_no_commits():
             raise UsageError(
                 f"result() would never see the end of run {self.run_id} from inside this transaction. "
                 "Call it outside transaction.atomic(), or use status()."
             )
-        return self._pause(waited)
-
-    def _pause(self, waited: float) -> float:
         if waited >= self.timeout:
             raise TimeoutError(f"Run {self.run_id} has not ended yet. It goes on.")
         pause = min(max(waited / 4, QSTASH_PAUSES[0]), QSTASH_PAUSES[1])
-        if Feature.LOCAL_RUNS.is_active:
+        if self._is_local:
             _live_runs.add(self)
             pause, self._was_live = ENGINE_PAUSE, True
         return min(pause, self.timeout - waited)
 
     def _has_succeeded(self) -> bool:
         """The usual end, from one row: a status would read the run's whole history."""
-        newest = EngineRun.objects.filter(run_id=self.run_id).order_by("-created_ms")
-        state, result, url = newest.values_list("state", "result", "url").first() or ("", "", "")
-        if state == RunState.SUCCEEDED:
-            self.result = read_result(self.run_id, url, result)
-        return state == RunState.SUCCEEDED
+        runs = EngineRun.objects.filter(run_id=self.run_id).only("run_id", "state", "result", "url")
+        run = runs.order_by("created_ms").last()
+        self.result = run and _result(run, run.result)
+        return run is not None and run.state == RunState.SUCCEEDED
 
     def _has_ended(self, waited: float) -> bool:
         try:
-            found = status(self._broker, self.run_id)
+            found = status(self.run_id)
         except RunNotFound:
-            if Feature.LOCAL_RUNS.is_active or conf.RECORD or waited >= min(QSTASH_LAG, self.timeout):
+            if self._is_local or conf.RECORD or waited >= min(QSTASH_LAG, self.timeout):
                 raise
             return False
         self.run_id, self.result = found.run_id, found.result
@@ -221,23 +202,20 @@ class _LiveRuns:
         self._lock = threading.Lock()
         self._next_look = 0.0
 
-    def __contains__(self, wait: Wait) -> bool:
-        return wait in self._waits
-
     def add(self, wait: Wait) -> None:
         with self._lock:
             self._waits.add(wait)
 
-    def look(self) -> float:
-        """Drop the waits whose run has ended, if a look is due. Returns the seconds until the next."""
+    def pause_for(self, wait: Wait) -> float | None:
+        """Look, if that is due. Returns the seconds until the next look, or ``None`` if its run has ended."""
         with self._lock:
             if time.monotonic() >= self._next_look:
                 self._next_look = time.monotonic() + ENGINE_PAUSE
                 for waits in chunks(list(self._waits), 500):
-                    runs = EngineRun.objects.filter(run_id__in=[wait.run_id for wait in waits], ended_at=None)
+                    runs = EngineRun.objects.filter(run_id__in=[each.run_id for each in waits], ended_at=None)
                     live = set(runs.values_list("run_id", flat=True))
-                    self._waits.difference_update(wait for wait in waits if wait.run_id not in live)
-            return max(self._next_look - time.monotonic(), 0)
+                    self._waits.difference_update(each for each in waits if each.run_id not in live)
+            return max(self._next_look - time.monotonic(), 0) if wait in self._waits else None
 
 
 _live_runs = _LiveRuns()
@@ -246,8 +224,4 @@ _live_runs = _LiveRuns()
 def _sees_no_commits() -> bool:
     """On SQLite an open transaction keeps workers from writing, or does not see what they write."""
     database = connection()
-    if not in_callers_transaction(database) or database.vendor != "postgresql":
-        return in_callers_transaction(database)
-    with database.cursor() as cursor:
-        cursor.execute("SHOW transaction_isolation")
-        return bool(cursor.fetchone()[0] != "read committed")
+    return in_callers_transaction(database) and (database.vendor != "postgresql" or has_snapshot(database))

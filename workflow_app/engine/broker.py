@@ -1,7 +1,7 @@
 """The engine behind the broker seam: each operation is one transaction, or part of the caller's."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from ..exceptions import BrokerError
 from ..execution import listeners
 from ..execution.broker import Broker, Published
-from ..execution.listings import FailedRun, FlowKey, Notified, Queue, RunFilter, RunLog, Waiter
+from ..execution.listings import FailedRun, FlowKey, Notified, RunFilter
 from ..host.database import DEADLOCK, after_commit, sqlstate
 from ..models import EngineRun
 from ..protocol import answers
@@ -46,7 +46,15 @@ T = TypeVar("T")
 
 
 class Engine(Broker):
-    reports_endings = True
+    reports_endings = is_local = True
+
+    waiters = staticmethod(listings.waiters)
+    logs = staticmethod(listings.logs)
+    failed = staticmethod(listings.failed)
+    successors = staticmethod(listings.successors)
+    live_descendants = staticmethod(listings.live_descendants)
+    queues = staticmethod(listings.queues)
+    paused_workflows = staticmethod(listings.paused_workflows)
 
     def publish(self, commands: Sequence[Publication]) -> list[Published]:
         intake.check(commands)
@@ -97,20 +105,11 @@ class Engine(Broker):
     def webhook_url(self, run_id: str, event_id: str) -> str:
         return events.webhook_url(run_id, event_id)
 
-    def waiters(self, event_id: str) -> list[Waiter]:
-        return listings.waiters(event_id)
-
     def cancel(self, run_ids: Sequence[str], *, force: bool = False) -> int:
         return cancel_live(matching(RunFilter(run_ids)), None, force=force)
 
     def cancel_workflow(self, url: str, limit: int, *, force: bool = False) -> int:
         return cancel_live(matching(RunFilter(url=url)), limit, force=force)
-
-    def logs(self, runs: RunFilter) -> Iterator[RunLog]:
-        return listings.logs(runs)
-
-    def failed(self, runs: RunFilter) -> Iterator[FailedRun]:
-        return listings.failed(runs)
 
     def retry(self, failed: FailedRun, overrides: RunOptions, *, restart: bool) -> RunAddress:
         return retry_failed(failed.dlq_id, overrides, restart=restart)
@@ -129,12 +128,6 @@ class Engine(Broker):
 
     def flow_keys(self, search: str = "") -> list[FlowKey]:
         return listings.flow_keys(key__icontains=search)
-
-    def queues(self) -> list[Queue]:
-        return listings.queues()
-
-    def paused_workflows(self) -> list[str]:
-        return listings.paused_workflows()
 
     def pause(self, command: SetPaused) -> None:
         # A key that stayed locked until a caller's commit would stop every worker that needs it.

@@ -1,27 +1,21 @@
-"""Reading runs and their steps back from the engine's tables. It changes nothing."""
+"""Reads runs, their steps and relatives, keys and queues from the engine's tables. It changes nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from datetime import datetime
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
 
-from django.db.models import Count, Exists, Min, OuterRef, Q, QuerySet, Value
+from django.db.models import Count, Exists, Min, Model, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import StrIndex
 from django.db.models.lookups import GreaterThan
 
+from ..client import lineage
 from ..exceptions import ProtocolError
-from ..execution.broker import Feature
-from ..execution.listings import (
-    FailedRun,
-    FlowKey,
-    Queue,
-    RunFilter,
-    RunLog,
-    StepLog,
-    Waiter,
-    moment,
-    run_error,
-)
+from ..execution import listings
+from ..execution.broker import broker_class
+from ..execution.listings import FailedRun, FlowKey, Queue, RunFilter, RunLog, StepLog, Waiter, moment
 from ..host import clock, targets
 from ..host.sql import SQL
 from ..models import EngineBacklog, EngineEntry, EngineKey, EngineLine, EngineMessage, EngineRun
@@ -39,20 +33,34 @@ from .store.formats import last_answer
 from .store.histories import to_entry
 from .store.messages import count_leased
 
-# The most live runs that one statement looks at
-STRETCH = 5000
-
-
-Kind = EngineMessage.Kind
-
-
-State = EngineMessage.State
+M = TypeVar("M", bound=Model)
+Kind, State = EngineMessage.Kind, EngineMessage.State
 
 LOG_PAGE = 10
 MAX_PAGE = 100
-
-
 MAX_KEYS = 1000
+BATCH_LENGTH = 200
+# The most rows that one statement of ``batches`` looks at, however few of them match
+STRETCH = 2000
+
+
+def batches(rows: QuerySet[M], key: str = "pk", **among: object) -> Iterator[list[M]]:
+    """Each batch is a query of its own, so that rows can be deleted in between.
+
+    They come in the order of ``key``, which must be unique and indexed among the rows that meet ``among``.
+    """
+    keys = rows.model._base_manager.filter(**among).order_by(key).values_list(key, flat=True)
+    after = Q()
+    while True:
+        end = keys.filter(after)[STRETCH : STRETCH + 1].first()
+        stretch = after if end is None else after & Q((f"{key}__lte", end))
+        if batch := list(rows.filter(stretch, **among).order_by(key)[:BATCH_LENGTH]):
+            yield batch
+        if len(batch) == BATCH_LENGTH:
+            end = getattr(batch[-1], key)
+        elif end is None:
+            return
+        after = Q((f"{key}__gt", end))
 
 
 def matching(runs: RunFilter) -> QuerySet[EngineRun]:
@@ -64,31 +72,48 @@ def matching(runs: RunFilter) -> QuerySet[EngineRun]:
     }
     found = EngineRun.objects.filter(is_plain=False, **{k: v for k, v in lookups.items() if v is not None})
     if runs.labels is not None:
-        found = (
-            found.filter(Q(*map(has_label, runs.labels), _connector=Q.OR)) if runs.labels else found.none()
-        )
+        found = found.filter(Q(Q(id__in=[]), *map(has_label, runs.labels), _connector=Q.OR))
     return found if runs.url is None else found.filter(at_urls([runs.url]))
 
 
 def live_pks(runs: QuerySet[EngineRun], limit: int | None) -> list[str]:
-    """With a limit, it goes through the live runs a stretch at a time, however few of them match."""
-    pks = runs.filter(ended_at__isnull=True).order_by("run_id").values_list("id", flat=True)
     if limit is None:
-        return list(pks)
-    live = EngineRun.objects.filter(ended_at__isnull=True).order_by("run_id").values_list("run_id", flat=True)
-    found: list[str] = []
-    rest = Q()
-    while True:
-        end = live.filter(rest)[STRETCH : STRETCH + 1].first()
-        found += pks.filter(rest if end is None else rest & Q(run_id__lte=end))[: limit - len(found)]
-        if end is None or len(found) >= limit:
-            return found
-        rest = Q(run_id__gt=end)
+        return list(runs.filter(ended_at=None).values_list("id", flat=True))
+    live = (run.id for batch in batches(runs.only("run_id"), "run_id", ended_at=None) for run in batch)
+    return list(islice(live, limit))
+
+
+def with_relatives(runs: Iterable[EngineRun], rows: QuerySet[EngineRun]) -> set[EngineRun]:
+    """The runs, with their ancestors and the runs that resume any of them, as ``rows`` loads them."""
+
+    def relatives(added: set[EngineRun]) -> QuerySet[EngineRun]:
+        return rows.filter(id__in={pk for run in added for pk in (run.parent, run.resumed_as) if pk})
+
+    return lineage.reach(runs, relatives)
+
+
+def live_descendants(run_ids: Collection[str]) -> list[str]:
+    """A run knows only its parent, so each live child's line is followed upwards."""
+    tops, found = lineage.newest_pks(EngineRun.objects.order_by("created_ms"), run_ids), {}
+    rows = EngineRun.objects.only("run_id", "parent", "resumed_as")
+    for children in batches(rows.exclude(parent=""), "run_id", ended_at=None):
+        links = {run.id: [run.resumed_as or run.parent] for run in with_relatives(children, rows)}
+        family = lineage.spread(tops, links)
+        found.update({run.id: run.run_id for run in children if run.parent in family})
+    return [found[pk] for pk in sorted(found)]
+
+
+def successors(run_ids: Sequence[str]) -> dict[str, str]:
+    links, found = EngineRun.objects.values_list("run_id", "resumed_as"), {}
+    for run_id, pk in dict(links.filter(run_id__in=run_ids).order_by("created_ms")).items():
+        while pk and (row := links.filter(id=pk).first()):
+            found[run_id], pk = row
+    return found
 
 
 def at_urls(urls: Sequence[str]) -> Q:
     # A run of this project's may have started under another BASE_URL.
-    paths = [targets.local_path(url) for url in urls] if Feature.WORKERS.is_active else []
+    paths = [targets.local_path(url) for url in urls] if broker_class().is_local else []
     return Q(url__in=urls) | Q(path__in=[path for path in paths if path])
 
 
@@ -195,17 +220,12 @@ def _log(stored: StoredRun) -> RunLog:
     run, first, deliveries = stored.run, stored.entries[0], stored.deliveries()
     attempts = [a for each in deliveries for a in read_attempts(each.errors, each.state == State.PARKED)]
     return RunLog(
-        run_id=run.run_id,
-        url=run.url,
-        created_at=moment(run.created_ms),
-        labels=h.read_list(run.labels),
-        payload=values.decode(text(first.body)),
-        stored_payload=text(first.body),
+        **_listed(run, first),
         state=RunState(run.state),
         ended_at=moment(int((run.ended_at or 0) * 1000)),
         result=values.decode(run.result),
         stored_result=run.result,
-        error=run_error(last_answer(run), attempts) if run.state == RunState.FAILED else None,
+        error=listings.run_error(last_answer(run), attempts) if run.state == RunState.FAILED else None,
         steps=list(map(_step_log, stored.steps())),
         failed_attempts=attempts,
         parent_id=stored.parent.run_id if stored.parent else None,
@@ -222,19 +242,21 @@ def _step_log(step: StoredStep) -> StepLog:
 
 
 def _failed_run(run: EngineRun, first: EngineEntry) -> FailedRun:
-    answer = last_answer(run)
-    return FailedRun(
-        run_id=run.run_id,
-        url=run.url,
-        created_at=moment(run.created_ms),
-        labels=h.read_list(run.labels),
-        payload=values.decode(text(first.body)),
-        stored_payload=text(first.body),
-        dlq_id=run.dlq_id or "",
-        status=answer.status,
-        message=answer.error.message,
-        step=answer.error.step,
-    )
+    answer, listed = last_answer(run), _listed(run, first)
+    message, step = answer.error.message, answer.error.step
+    return FailedRun(**listed, dlq_id=run.dlq_id or "", status=answer.status, message=message, step=step)
+
+
+def _listed(run: EngineRun, first: EngineEntry) -> dict[str, Any]:
+    """The fields that a log and a failed run share."""
+    return {
+        "run_id": run.run_id,
+        "url": run.url,
+        "created_at": moment(run.created_ms),
+        "labels": h.read_list(run.labels),
+        "payload": values.decode(text(first.body)),
+        "stored_payload": text(first.body),
+    }
 
 
 def waiters(event_id: str) -> list[Waiter]:
@@ -253,16 +275,14 @@ def flow_keys(**lookups: str) -> list[FlowKey]:
     has_backlog = Exists(EngineBacklog.objects.filter(key=OuterRef("key")))
     found = EngineKey.objects.filter(**lookups).exclude(key__contains=":")
     keys = list(found.order_by(has_backlog.desc(), "-is_paused", "key")[:MAX_KEYS])
-    running, held = count_leased(SQL()), Counter[str | None]()
-    for key, count, _ in _queued("held_by", held_by__in=[key.key for key in keys]):
-        held[key] += count
+    running, backlog = count_leased(SQL()), _count_queued("held_by", held_by__in=[key.key for key in keys])
     return [
         FlowKey(
             key.key,
             *key.limits,
             running=running[key.key],
             started_in_period=key.window_count if clock.now() < key.window_start + key.limits[2] else 0,
-            backlog=held[key.key],
+            backlog=backlog[key.key],
             period_start=int(key.window_start),
             is_paused=key.is_paused,
             pinned=tuple(name for name in ("parallelism", "rate") if getattr(key, f"pinned_{name}")),
@@ -276,30 +296,19 @@ def queues() -> list[Queue]:
     unsorted = EngineMessage.objects.filter(state=State.READY, due__lte=clock.now())
     groups = unsorted.values_list("settings").annotate(count=Count("*"), oldest=Min("due"))
     waiting = [*_queued("queue"), *((each.queue or DEFAULT_QUEUE, n, due) for each, n, due in groups)]
-    backlog, oldest = Counter[str](), dict[str, float]()
-    for name, count, due in waiting:
+    backlog, oldest = Counter[str](), dict[str, datetime]()
+    for name, count, due in sorted(waiting, key=lambda group: group[2]):
         backlog[name] += count
-        oldest[name] = min(due, oldest.get(name, due))
+        oldest.setdefault(name, to_datetime(due))
     workers = Counter(name for worker in live_workers() for name in worker.queues.split(",") if name)
     paused = _paused(queue_key(""))
-    return [
-        Queue(
-            name,
-            backlog[name],
-            to_datetime(oldest[name]) if name in oldest else None,
-            workers[name],
-            name in paused,
-        )
-        for name in sorted({*backlog, *workers, *paused})
-    ]
+    names = sorted({*backlog, *workers, *paused})
+    return [Queue(name, backlog[name], oldest.get(name), workers[name], name in paused) for name in names]
 
 
 def held() -> Counter[str]:
     """By queue, how many due messages a limit or a pause holds back."""
-    counts = Counter[str]()
-    for name, count, _ in _queued("queue", held_by__gt=""):
-        counts[name] += count
-    return counts
+    return _count_queued("queue", held_by__gt="")
 
 
 def paused_workflows() -> list[str]:
@@ -309,6 +318,13 @@ def paused_workflows() -> list[str]:
 def _paused(prefix: str) -> list[str]:
     keys = EngineKey.objects.filter(is_paused=True, key__startswith=prefix).order_by("key")
     return [key.removeprefix(prefix) for key in keys.values_list("key", flat=True)]
+
+
+def _count_queued(field: str, **lookups: object) -> Counter[str]:
+    counts = Counter[str]()
+    for name, count, _ in _queued(field, **lookups):
+        counts[name] += count
+    return counts
 
 
 def _queued(field: str, **lookups: object) -> list[tuple[str, int, float]]:

@@ -1,26 +1,17 @@
 """The seam between workflows and whatever delivers their messages, and what only some brokers can do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from functools import cache
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 from django.utils.module_loading import import_string
 
 from ..conf import EMBEDDED, QSTASH, conf
 from ..exceptions import BrokerError, RetryAfterError, UnsupportedFeature
-from ..protocol.commands import (
-    Control,
-    EndRun,
-    Notify,
-    PinLimits,
-    Publication,
-    SaveStep,
-    SetPaused,
-    TakeCare,
-    Wait,
-)
+from ..protocol import commands
 from ..protocol.history import Entry
 from ..protocol.messages import RunAddress
 from ..protocol.options import RunOptions
@@ -33,6 +24,8 @@ from .listings import FailedRun, FlowKey, Notified, Queue, RunFilter, RunLog, Wa
 T = TypeVar("T", StepSettings, RunOptions)
 
 TITLES = {EMBEDDED: "The embedded engine", QSTASH: "QStash"}
+_CLASSES = {EMBEDDED: "workflow_app.engine.broker.Engine", QSTASH: "workflow_app.qstash.broker.QStash"}
+_import = cache(import_string)
 
 
 class Published(NamedTuple):
@@ -73,12 +66,12 @@ class Publisher(ABC):
     goes_on = False
 
     @abstractmethod
-    def publish(self, commands: Sequence[Publication]) -> list[Published]: ...
+    def publish(self, commands: Sequence[commands.Publication]) -> list[Published]: ...
 
     @abstractmethod
-    def wait(self, command: Wait) -> None: ...
+    def wait(self, command: commands.Wait) -> None: ...
 
-    def end_step(self, result: SaveStep | None) -> bool:
+    def end_step(self, result: commands.SaveStep | None) -> bool:
         """A step's function has ended. Returns whether its thread is as a replay would find it."""
         return False
 
@@ -86,12 +79,12 @@ class Publisher(ABC):
         """The delivery has given all its commands. Returns the next, if the same call is to make it."""
         return None
 
-    def control(self, command: Control) -> None:
+    def control(self, command: commands.Control) -> None:
         """Only asked of a broker that has the command's feature."""
         raise NotImplementedError
 
     @abstractmethod
-    def notify(self, command: Notify) -> list[Notified]:
+    def notify(self, command: commands.Notify) -> list[Notified]:
         """Returns who was woken."""
 
     @abstractmethod
@@ -99,13 +92,13 @@ class Publisher(ABC):
         """``None`` once the run is over."""
 
     @abstractmethod
-    def finish(self, command: EndRun) -> bool:
+    def finish(self, command: commands.EndRun) -> bool:
         """End a run, and return whether it was still live."""
 
     @abstractmethod
     def webhook_url(self, run_id: str, event_id: str) -> str: ...
 
-    def take_care(self, command: TakeCare) -> bool:
+    def take_care(self, command: commands.TakeCare) -> bool:
         """It takes effect at once. Returns whether the run is still live."""
         return True
 
@@ -113,6 +106,19 @@ class Publisher(ABC):
 class Broker(Publisher):
     # Whether it reports how runs end. Otherwise the view does, from what it sees.
     reports_endings: ClassVar[bool] = False
+    # Whether its runs are rows in the project's database: it then joins transactions, and never lags.
+    is_local: ClassVar[bool] = False
+
+    def __init__(self, region: str | None = None) -> None:
+        """A delivery gives its ``region``, so that its run stays there."""
+
+    def successors(self, run_ids: Sequence[str]) -> dict[str, str]:
+        """For each id whose newest run it knows to be resumed, the id of the last run of that line."""
+        return {}
+
+    @abstractmethod
+    def live_descendants(self, run_ids: Collection[str]) -> list[str]:
+        """The ids of the live runs below these, oldest first."""
 
     @abstractmethod
     def waiters(self, event_id: str) -> list[Waiter]: ...
@@ -157,51 +163,46 @@ class Broker(Publisher):
         return []
 
     @abstractmethod
-    def pause(self, command: SetPaused) -> None: ...
+    def pause(self, command: commands.SetPaused) -> None: ...
 
     @abstractmethod
-    def pin(self, command: PinLimits) -> None: ...
+    def pin(self, command: commands.PinLimits) -> None: ...
 
 
 class Feature(Enum):
-    """Each is its wording, the way round it, and the brokers that have it. docs/reference.md lists them."""
+    """Each is its wording, the way round it, and its broker if not the engine. See docs/reference.md."""
 
-    WORKERS = "workers", "It delivers to your web server: a worker only sends the outbox.", EMBEDDED
-    LOCAL_RUNS = "finding runs in the project's database", "Turn RECORD on, to use the records.", EMBEDDED
+    WORKERS = "workers", "It delivers to your web server: a worker only sends the outbox."
+    LOCAL_RUNS = "finding runs in the project's database", "Turn RECORD on, to use the records."
     HOSTED_WEBHOOKS = "webhooks at the broker's own address", "Include workflow_app.urls.", QSTASH
-    HEAD_AND_OPTIONS = "calls with HEAD or OPTIONS", "Send the request from a step of your own.", EMBEDDED
-    TIMEOUT = "timeouts on steps", "Give the timeout to whatever the step waits for.", EMBEDDED
-    QUEUE = "queues", "Leave the queue out, or serve the workflow at another address.", EMBEDDED
-    PRIORITY = "priority", "", EMBEDDED
-    FAIRNESS_KEY = "fairness keys", "", EMBEDDED
-    SEVERAL_LIMITS = "several limits on one step", "Give the step one FlowControl.", EMBEDDED
-    PAUSES = "pausing a queue or a workflow", "Pause a flow-control key.", EMBEDDED
-    RACE = "races", "Wait for one event, whose data says what happened, with a timeout.", EMBEDDED
-    LARGE_MAPS = "maps of more than 1,000 children", "Give each child several items.", EMBEDDED
-    MAP_PARALLELISM = "parallelism on a map", "Give the map flow_control instead.", EMBEDDED
-    CONTINUE_AS_NEW = "continue_as_new", "Trigger a new run from the last step.", EMBEDDED
-    DEBOUNCE = (
-        "debouncing",
-        "Trigger with a delay and a run_id, and read the newest data in a step.",
-        EMBEDDED,
-    )
-    UNIQUE_FOR = "unique_for", "Keep the ids that you have handled in a table of your own.", EMBEDDED
-    RUN_TIMEOUT = "run_timeout", "Give the run's waits and calls timeouts of their own.", EMBEDDED
-    EVENT_KEYS = "idempotency keys on events", "Give each wait an event id of its own.", EMBEDDED
-    RERUN = "rerunning from a step", "Resume or restart a failed run, or trigger a new one.", EMBEDDED
-    INTERVALS = "schedules with every", "Give a cron expression.", EMBEDDED
+    HEAD_AND_OPTIONS = "calls with HEAD or OPTIONS", "Send the request from a step of your own."
+    TIMEOUT = "timeouts on steps", "Give the timeout to whatever the step waits for."
+    QUEUE = "queues", "Leave the queue out, or serve the workflow at another address."
+    PRIORITY = "priority", ""
+    FAIRNESS_KEY = "fairness keys", ""
+    SEVERAL_LIMITS = "several limits on one step", "Give the step one FlowControl."
+    PAUSES = "pausing a queue or a workflow", "Pause a flow-control key."
+    RACE = "races", "Wait for one event, whose data says what happened, with a timeout."
+    LARGE_MAPS = "maps of more than 1,000 children", "Give each child several items."
+    MAP_PARALLELISM = "parallelism on a map", "Give the map flow_control instead."
+    CONTINUE_AS_NEW = "continue_as_new", "Trigger a new run from the last step."
+    DEBOUNCE = "debouncing", "Trigger with a delay and a run_id, and read the newest data in a step."
+    UNIQUE_FOR = "unique_for", "Keep the ids that you have handled in a table of your own."
+    RUN_TIMEOUT = "run_timeout", "Give the run's waits and calls timeouts of their own."
+    EVENT_KEYS = "idempotency keys on events", "Give each wait an event id of its own."
+    RERUN = "rerunning from a step", "Resume or restart a failed run, or trigger a new one."
+    INTERVALS = "schedules with every", "Give a cron expression."
     DAYS_BY_POSITION = (
         "L and # in cron",
         "Tick on every day that could match, and check context.scheduled_for.",
-        EMBEDDED,
     )
-    QUEUED_TICKS = "schedules that queue their ticks", "Let them skip or allow an overlap.", EMBEDDED
-    TASKS = "django.tasks", "Write the task as a workflow of one step.", EMBEDDED
+    QUEUED_TICKS = "schedules that queue their ticks", "Let them skip or allow an overlap."
+    TASKS = "django.tasks", "Write the task as a workflow of one step."
 
-    def __init__(self, wording: str, way_round: str, *brokers: str) -> None:
+    def __init__(self, wording: str, way_round: str, broker: str = EMBEDDED) -> None:
         self.wording = wording
         self.way_round = way_round
-        self.brokers = brokers
+        self.brokers = (broker,)
 
     @property
     def is_active(self) -> bool:
@@ -249,9 +250,11 @@ def usable(value: T) -> T:
 
 
 def get_broker(region: str | None = None) -> Broker:
-    """The broker that the settings name. A delivery gives its ``region``, so that its run stays there."""
-    if Feature.LOCAL_RUNS.is_active:
-        broker: Broker = import_string("workflow_app.engine.broker.Engine")()
-    else:
-        broker = import_string("workflow_app.qstash.broker.connect")(region)
+    """The broker that the settings name."""
+    broker: Broker = _import(_CLASSES[conf.broker])(region)
     return broker
+
+
+def broker_class() -> type[Broker]:
+    """For its attributes. Unlike ``get_broker``, it works without QStash's token."""
+    return cast(type[Broker], _import(_CLASSES[conf.broker]))

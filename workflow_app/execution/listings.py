@@ -1,4 +1,4 @@
-"""What a broker says about runs, and how it is asked, as values."""
+"""What a broker says about runs, events and limits, and how it is asked, as values."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,11 +21,6 @@ EventOutcome = Literal["woke", "kept", "duplicate", "ended", "lost"]
 # To a broker, every live run is running.
 BROKER_STATES = (RunState.RUNNING, RunState.SUCCEEDED, RunState.FAILED, RunState.CANCELED)
 
-_PENDING_STATES = {
-    **dict.fromkeys(SLEEPS, StepState.SLEEPING),
-    **dict.fromkeys(WAITS, StepState.WAITING),
-}
-
 
 def moment(milliseconds: float | None) -> datetime | None:
     return datetime.fromtimestamp(milliseconds / 1000, timezone.utc) if milliseconds else None
@@ -42,25 +37,6 @@ class RunFilter:
     since_ms: int | None = None
     until_ms: int | None = None
     page_size: int | None = None
-
-
-@dataclass(frozen=True)
-class Waiter:
-    """A run that waits for an event, or that an event woke."""
-
-    run_id: str
-    url: str
-    deadline: datetime | None
-
-
-class Woken(list[Waiter]):
-    """The waiters that an event woke. ``errors`` says, by run id, why others could not be woken."""
-
-    def __init__(self, waiters: Iterable[Waiter] = ()) -> None:
-        super().__init__(waiters)
-        self.errors: dict[str, str] = {}
-        # What became of the event, if that is known
-        self.outcome: EventOutcome | None = None
 
 
 @dataclass(frozen=True)
@@ -87,24 +63,17 @@ class StepLog:
             state, [output] = StepState.FAILED, output.values()
         elif entry.is_withdrawn:
             state = StepState.CANCELED
-        return cls(
-            entry.number,
-            entry.name,
-            entry.kind,
-            state.value,
-            output,
-            moment(at_ms),
-            entry,
-            event_id,
-            deadline,
-        )
+        at = moment(at_ms)
+        return cls(entry.number, entry.name, entry.kind, state.value, output, at, entry, event_id, deadline)
 
     @property
     def pending_state(self) -> StepState | None:
         """What it is doing, or ``None`` once it has its result."""
         if self.state == StepState.SUCCEEDED or self.entry.is_withdrawn or is_failure(self.entry.out):
             return None
-        return _PENDING_STATES.get(self.kind, StepState.RUNNING)
+        if self.kind in SLEEPS:
+            return StepState.SLEEPING
+        return StepState.WAITING if self.kind in WAITS else StepState.RUNNING
 
 
 @dataclass(frozen=True)
@@ -177,6 +146,26 @@ class FailedRun(_ListedRun):
 
 
 @dataclass(frozen=True)
+class RunStatus:
+    """Where a run stands. If it was resumed, ``run_id`` is that of the run that continues it."""
+
+    run_id: str
+    state: RunState
+    # The step that it is at, or that failed it
+    step: str | None = None
+    # The last value that a step gave to ``context.progress``
+    progress: Any = None
+    result: Any = None
+    error: str | None = None
+    # Why it stands where it does, in a sentence, while it is live
+    reason: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in (RunState.SUCCEEDED, RunState.FAILED, RunState.CANCELED)
+
+
+@dataclass(frozen=True)
 class FlowKey:
     """A flow-control key: its limits, and how full it is."""
 
@@ -207,6 +196,24 @@ class Queue:
     @property
     def age(self) -> timedelta:
         return timedelta(seconds=max(clock.now() - self.oldest_due.timestamp(), 0) if self.oldest_due else 0)
+
+
+@dataclass(frozen=True)
+class Waiter:
+    """A run that waits for an event, or that an event woke."""
+
+    run_id: str
+    url: str
+    deadline: datetime | None
+
+
+class Woken(list[Waiter]):
+    """The waiters that an event woke. ``errors`` says, by run id, why others could not be woken."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, str] = {}
+        # What became of the event, if that is known
+        self.outcome: EventOutcome | None = None
 
 
 @dataclass(frozen=True)
@@ -266,23 +273,3 @@ def write_waiter(waiter: Waiter) -> Json:
     deadline = int(waiter.deadline.timestamp()) if waiter.deadline else 0
     headers = titled_headers({h.RUN_ID: waiter.run_id})
     return {"url": waiter.url, "headers": headers, "deadline": deadline, "timeoutUrl": waiter.url}
-
-
-@dataclass(frozen=True)
-class RunStatus:
-    """Where a run stands. If it was resumed, ``run_id`` is that of the run that continues it."""
-
-    run_id: str
-    state: RunState
-    # The step that it is at, or that failed it
-    step: str | None = None
-    # The last value that a step gave to ``context.progress``
-    progress: Any = None
-    result: Any = None
-    error: str | None = None
-    # Why it stands where it does, in a sentence, while it is live
-    reason: str | None = None
-
-    @property
-    def has_ended(self) -> bool:
-        return self.state in (RunState.SUCCEEDED, RunState.FAILED, RunState.CANCELED)

@@ -2,31 +2,19 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from django.core.exceptions import ImproperlyConfigured
 
-from ..conf import Account, conf
+from ..conf import conf
 from ..exceptions import BrokerError, ProtocolError
-from ..execution import listeners
+from ..execution import listeners, listings
 from ..execution.broker import Broker, PartlyPublished, Published
-from ..execution.listings import (
-    FailedRun,
-    FlowKey,
-    Json,
-    Notified,
-    RunFilter,
-    RunLog,
-    Waiter,
-    read_notified,
-    read_waiter,
-    woken,
-)
+from ..execution.listings import FailedRun, FlowKey, Json, Notified, RunFilter, RunLog, Waiter
 from ..host import clock
 from ..host.database import chunks
 from ..protocol import headers as h
@@ -38,40 +26,38 @@ from ..protocol.messages import RunAddress
 from ..protocol.options import RunOptions
 from ..protocol.reports import ALL_STEPS, Report, RunEnded, RunQueued, RunState
 from ..protocol.settings import settings_headers
-from . import encode, listings
-from .listings import MAX_LOGS, Query, T, newest_first, read_failed, read_flow_key, read_log
-from .transport import Transport, error_text
+from . import encode
+from .listings import STATE_NAMES, read_failed, read_flow_key, read_log
+from .transport import Transport, error_text, listed, unexpected, unless_missing
 
 logger = logging.getLogger("workflow_app")
 
+T = TypeVar("T", RunLog, FailedRun)
 
-# The status that an error would have as a whole request's, by its words
+# The most that QStash puts on a page
+MAX_LOGS = 10
+MAX_FAILED = 100
+# An item of a batch can fail alone, with an error but no status. So the error's words give the status.
 _ITEM_STATUSES = {"rate ?limit": 429, "quota": QUOTA_EXCEEDED, "internal|unavailable|timed out": 500}
 
 
-if TYPE_CHECKING:
-    pass
-
-
-# Puts a region's name before a failed run's id, which means nothing in another
-_SEPARATOR = "/"
-
-
 class QStash(Broker):
-    """In one region."""
+    """Without a ``region`` it asks every region, since pruning and the records rely on "no such run"."""
 
-    def __init__(self, account: Account) -> None:
-        self._url, self._token, _ = account
-        self._request = Transport(self._url, self._token).request
+    def __init__(self, region: str | None = None) -> None:
+        self._home = Transport(conf.account(region or ""))
+        others = conf.other_accounts if region is None else {}
+        # By the prefix that their failed runs' ids are given, since an id means nothing in another region
+        self._regions = {"": self._home, **{f"{name}/": Transport(each) for name, each in others.items()}}
 
     def publish(self, commands: Sequence[Publication]) -> list[Published]:
         replies = self._send_messages(commands)
         if not isinstance(replies, list) or len(replies) != len(commands):
-            raise _unexpected(replies, f"a list of {len(commands)}")
+            raise unexpected(replies, f"a list of {len(commands)}")
         published, errors, started, accepted = [], [], [], []
         for position, (command, reply) in enumerate(zip(commands, replies, strict=True)):
             if not isinstance(reply, dict) or reply.get("error"):
-                errors.append(reply)
+                errors.append(error_text(reply))
                 continue
             accepted.append(position)
             published.append(Published(str(reply.get("messageId", "")), bool(reply.get("deduplicated"))))
@@ -79,8 +65,9 @@ class QStash(Broker):
                 started.append(RunQueued.of(command, published[-1].message_id, clock.now()))
         listeners.record(started)
         if errors:
-            message = f"QStash refused {len(errors)} of {len(commands)} messages: {error_text(errors[0])}"
-            status = _item_status(errors[0])
+            message = f"QStash refused {len(errors)} of {len(commands)} messages: {errors[0]}"
+            statuses = (code for words, code in _ITEM_STATUSES.items() if re.search(words, errors[0], re.I))
+            status = next(statuses, 400)
             if accepted and isinstance(commands[0], StartRun):
                 raise PartlyPublished(message, status, accepted)
             raise BrokerError(message, status)
@@ -88,7 +75,7 @@ class QStash(Broker):
 
     def _send_messages(self, commands: Sequence[Publication]) -> Any:
         # A start is deduplicated by its run id, and of a step's results only the first counts.
-        once = any(isinstance(command, SendCall) for command in commands)
+        post = partial(self._home.request, "POST", once=any(isinstance(each, SendCall) for each in commands))
         messages = [encode.message(command) for command in commands]
         try:
             batch = [
@@ -96,53 +83,67 @@ class QStash(Broker):
                 for to, headers, body in messages
             ]
         except UnicodeDecodeError:  # a batch carries only text
-            return [
-                self._request("POST", f"publish/{to}", headers, body, once=once)
-                for to, headers, body in messages
-            ]
-        return self._request(
-            "POST", "batch", {h.CONTENT_TYPE: h.JSON}, values.dumps(batch).encode(), once=once
-        )
+            return [post(f"publish/{to}", headers, body) for to, headers, body in messages]
+        return post("batch", {h.CONTENT_TYPE: h.JSON}, values.dumps(batch).encode())
 
     def wait(self, command: Wait) -> None:
         _, headers, body = encode.wait(command)
-        self._request("POST", _path("wait", command.event_id), headers, body)
+        self._home.request("POST", _path("wait", command.event_id), headers, body)
 
     def notify(self, command: Notify) -> list[Notified]:
         event_id, run_id = command.event_id, command.run_id
         path = _path("notify", run_id, event_id) if run_id else _path("notify", event_id)
-        replies = list(map(read_notified, _listed(self._request("POST", path, body=command.data, once=True))))
-        for waiter_id, error in woken(replies).errors.items():
+        replies = [
+            listings.read_notified(item)
+            for region in ([self._region_of(run_id)] if run_id else self._regions.values())
+            for item in listed(region.request("POST", path, body=command.data, once=True))
+        ]
+        for waiter_id, error in listings.woken(replies).errors.items():
             logger.warning("%s", values.printable(f"Event {event_id!r} could not wake {waiter_id}: {error}"))
         return replies
 
+    def _region_of(self, run_id: str) -> Transport:
+        """Where the run is live or has failed, or else where a new run would start."""
+        home, *others = self._regions.values()
+        for region in (home, *others) if others else ():
+            if _history(region, run_id) is not None:
+                return region
+        query = {"workflowRunId": run_id, "source": "workflow"}
+        return next((region for region in others if any(region.pages("dlq", query, "messages"))), home)
+
     def history(self, run_id: str) -> list[Entry] | None:
-        try:
-            return read_entries(self._request("GET", _path("workflows", "runs", run_id)))
-        except BrokerError as error:
-            if error.status == 404:
-                return None
-            raise
+        histories = (_history(region, run_id) for region in self._regions.values())
+        return next((entries for entries in histories if entries is not None), None)
 
     def finish(self, command: EndRun) -> bool:
         path = f"{_path('workflows', 'runs', command.run_id)}?cancel={str(command.cancel).lower()}"
-        try:
-            self._request("DELETE", path, body=command.result)
-        except BrokerError as error:
-            if error.status == 404:
-                return False
-            raise
-        return True
+        with unless_missing():
+            self._home.request("DELETE", path, body=command.result)
+            return True
+        return False
 
     def webhook_url(self, run_id: str, event_id: str) -> str:
         try:
-            user = values.loads(from_base64(self._token + "=="))["UserID"]
+            user = values.loads(from_base64(self._home.token + "=="))["UserID"]
         except (KeyError, ProtocolError, TypeError, ValueError):
             raise ImproperlyConfigured("A webhook's URL needs the user id that QSTASH_TOKEN lacks.") from None
-        return f"{self._url}/v2/{_path('workflows', 'hooks', user, run_id, event_id)}"
+        return f"{self._home.url}/v2/{_path('workflows', 'hooks', user, run_id, event_id)}"
 
     def waiters(self, event_id: str) -> list[Waiter]:
-        return list(map(read_waiter, _listed(self._request("GET", _path("waiters", event_id)))))
+        return list(map(listings.read_waiter, self._gather(_path("waiters", event_id))))
+
+    def live_descendants(self, run_ids: Collection[str]) -> list[str]:
+        logs = list(self.logs(RunFilter(state=RunState.RUNNING, page_size=MAX_LOGS)))
+        parents = {log.run_id: log.parent_id for log in logs}
+
+        def is_below(run_id: str | None, path: tuple[str, ...]) -> bool:
+            if not run_id or run_id in path:  # an id that is used again can make a circle
+                return False
+            if run_id not in parents:
+                parents[run_id] = next((log.parent_id for log in self.logs(RunFilter([run_id]))), None)
+            return parents[run_id] in run_ids or is_below(parents[run_id], (*path, run_id))
+
+        return [log.run_id for log in reversed(logs) if is_below(log.run_id, ())]
 
     def cancel(self, run_ids: Sequence[str], *, force: bool = False) -> int:
         # A request without ids would apply to every run.
@@ -155,200 +156,132 @@ class QStash(Broker):
             )
         return self._cancel({"workflowUrl": url, "workflowUrlExactMatch": "true", "count": limit})
 
-    def _cancel(self, query: Query) -> int:
-        return int(self._query("DELETE", "workflows/runs", query).get("cancelled") or 0)
+    def _cancel(self, query: Json) -> int:
+        replies = (region.query("DELETE", "workflows/runs", query) for region in self._regions.values())
+        return sum(int(reply.get("cancelled") or 0) for reply in replies)
 
     def report_canceled(self, runs: Sequence[RunAddress], count: int) -> None:
-        report(among(self, runs, count))
+        canceled = runs if count == len(runs) else self._canceled_among(runs, count)
+        ended: list[Report] = [RunEnded(run, clock.now(), RunState.CANCELED) for run in canceled]
+        listeners.record(ended)
+        listeners.announce(ended)
+
+    def _canceled_among(self, runs: Sequence[RunAddress], count: int) -> list[RunAddress]:
+        """All of ``runs`` were thought to be live, but the cancel ended only ``count``."""
+        try:
+            states = {log.run_id: log.state for log in self._logs_of(runs)}
+        except BrokerError as error:
+            logger.warning(
+                "The records of canceled runs stay as they were, until they are refreshed. %s", error
+            )
+            return []
+        # Logs lag, so a run that they do not show as ended counts too, if the number allows for it.
+        likely = [run for run in runs if states.get(run.run_id) not in (RunState.SUCCEEDED, RunState.FAILED)]
+        return [run for run in likely if len(likely) <= count or states.get(run.run_id) is RunState.CANCELED]
+
+    def _logs_of(self, runs: Sequence[RunAddress]) -> Iterator[RunLog]:
+        # With their creation times, a page of runs costs one request.
+        for some in chunks((f"{run.run_id}@{run.created_ms}" for run in runs if run.created_ms), MAX_LOGS):
+            yield from self._logs({"workflowRuns": ",".join(some)})
+        for run in runs:
+            if not run.created_ms and (log := next(self.logs(RunFilter([run.run_id])), None)):
+                yield log
 
     def logs(self, runs: RunFilter) -> Iterator[RunLog]:
-        return listings.listing(self._log_page, runs, listings.MAX_LOGS)
-
-    def logs_of(self, runs: Sequence[RunAddress]) -> Iterator[RunLog]:
-        """With their creation times, a page of runs costs one request."""
-        query = {"workflowRuns": ",".join(f"{run.run_id}@{run.created_ms}" for run in runs)}
-        return listings.pages(self._log_page, query)
-
-    def _log_page(self, query: Query) -> tuple[list[RunLog], str | None]:
-        reply = self._query("GET", "workflows/events", {"groupBy": "workflowRunId", **query})
-        return list(map(read_log, _listed(reply.get("runs")))), reply.get("cursor")
+        return self._select(self._logs, runs, MAX_LOGS)
 
     def failed(self, runs: RunFilter) -> Iterator[FailedRun]:
-        return listings.listing(self._failed_page, runs, listings.MAX_FAILED)
+        return self._select(self._failed, runs, MAX_FAILED)
 
-    def _failed_page(self, query: Query) -> tuple[list[FailedRun], str | None]:
-        reply = self._query("GET", "dlq", {**query, "source": "workflow"})
-        return list(map(read_failed, _listed(reply.get("messages")))), reply.get("cursor")
+    def _select(self, read: Callable[[Json], Iterator[T]], runs: RunFilter, max_count: int) -> Iterator[T]:
+        # An empty list would be left out of the query, and then every run would match.
+        if not all(any(given) for given in (runs.run_ids, runs.labels) if given is not None):
+            return
+        filters = {
+            "workflowUrl": runs.url,
+            "label": runs.labels,
+            "fromDate": runs.since_ms,
+            "toDate": runs.until_ms,
+            "count": runs.page_size and min(runs.page_size, max_count),
+            "state": runs.state and STATE_NAMES[runs.state],
+        }
+        query = {name: value for name, value in filters.items() if value is not None}
+        # workflowRunId takes one id, so several cost a request each.
+        queries = [{"workflowRunId": each, **query} for each in dict.fromkeys(runs.run_ids or []) if each]
+        found: Iterable[T] = (run for each in queries or [query] for run in read(each))
+        if len(queries) * len(self._regions) > 1:  # callers take the first run of an id as its newest
+            found = sorted(found, key=lambda run: run.address.created_ms or 0, reverse=True)
+        yield from found
+
+    def _logs(self, query: Json) -> Iterator[RunLog]:
+        return (log for region in self._regions.values() for log in _logs(region, query))
+
+    def _failed(self, query: Json) -> Iterator[FailedRun]:
+        for prefix, region in self._regions.items():
+            for item in region.pages("dlq", {**query, "source": "workflow"}, "messages"):
+                yield read_failed({**item, "dlqId": prefix + item.get("dlqId", "")})
+
+    def _locate(self, dlq_id: str) -> tuple[Transport, str]:
+        """A failed run's region, and its id there."""
+        prefix = max(filter(dlq_id.startswith, self._regions), key=len)
+        return self._regions[prefix], dlq_id.removeprefix(prefix)
 
     def retry(self, failed: FailedRun, overrides: RunOptions, *, restart: bool) -> RunAddress:
+        region, dlq_id = self._locate(failed.dlq_id)
         path, runs = f"workflows/dlq/{'restart' if restart else 'resume'}", []
-        if failed.dlq_id:
+        if dlq_id:
             headers = settings_headers(overrides.settings)
-            runs = _listed(self._query("POST", path, {"dlqIds": failed.dlq_id}, headers).get("workflowRuns"))
+            runs = listed(region.query("POST", path, {"dlqIds": dlq_id}, headers).get("workflowRuns"))
         if not runs:
             raise BrokerError(f"QStash started no run for {failed.run_id}.")
         run = RunAddress(runs[0]["workflowRunId"], failed.url, runs[0].get("workflowCreatedAt"))
         now = clock.now()
         queued = RunQueued(run, now, now, origin_id=failed.run_id, carried_steps=0 if restart else ALL_STEPS)
         listeners.record([queued])
-        queued.is_under_way = not restart and listeners.has_receivers() and self._has_steps(failed.run_id)
+        queued.is_under_way = not restart and listeners.has_receivers() and _has_steps(region, failed.run_id)
         listeners.announce([queued])
         return run
 
-    def _has_steps(self, run_id: str) -> bool:
-        with suppress(BrokerError):  # the run is resumed, whatever the logs say
-            for log in self.logs(RunFilter([run_id])):
-                return bool(log.steps)
-        return True
-
     def discard(self, dlq_ids: Sequence[str]) -> int:
-        if not any(dlq_ids):
-            return 0
-        return int(self._query("DELETE", "workflows/dlq", {"dlqIds": dlq_ids}).get("deleted") or 0)
+        count, located = 0, list(map(self._locate, dlq_ids))
+        for region in self._regions.values():
+            if any(own := [dlq_id for where, dlq_id in located if where is region]):
+                count += int(region.query("DELETE", "workflows/dlq", {"dlqIds": own}).get("deleted") or 0)
+        return count
 
     def flow_keys(self, search: str = "") -> list[FlowKey]:
         query = f"?{urlencode({'search': search})}" if search else ""
-        return list(map(read_flow_key, _listed(self._request("GET", f"flowControl{query}"))))
+        return list(map(read_flow_key, self._gather(f"flowControl{query}")))
 
     def pause(self, command: SetPaused) -> None:
-        self._request("POST", f"flowControl/{command.key}/{'pause' if command.is_paused else 'resume'}")
+        for region in self._regions.values():
+            region.request("POST", f"flowControl/{command.key}/{'pause' if command.is_paused else 'resume'}")
 
     def pin(self, command: PinLimits) -> None:
         action = f"pin?{urlencode(command.given)}" if command.given else "unpin?parallelism=true&rate=true"
-        self._request("POST", f"flowControl/{command.key}/{action}")
+        for region in self._regions.values():
+            region.request("POST", f"flowControl/{command.key}/{action}")
 
-    def _query(self, method: str, path: str, query: Query, headers: h.Headers | None = None) -> Json:
-        reply = self._request(
-            method, f"{path}?{urlencode(query, doseq=True)}", headers, once=method == "POST"
-        )
-        if not isinstance(reply, dict):
-            raise _unexpected(reply, "a JSON object")
-        return reply
+    def _gather(self, path: str) -> list[Json]:
+        return [item for region in self._regions.values() for item in listed(region.request("GET", path))]
 
 
-def _item_status(item: Any) -> int:
-    """An item of a batch can fail alone, and then has an error but no status."""
-    text = error_text(item)
-    return next((status for words, status in _ITEM_STATUSES.items() if re.search(words, text, re.I)), 400)
+def _history(region: Transport, run_id: str) -> list[Entry] | None:
+    with unless_missing():
+        return read_entries(region.request("GET", _path("workflows", "runs", run_id)))
+    return None
+
+
+def _has_steps(region: Transport, run_id: str) -> bool:
+    with suppress(BrokerError):  # the run is resumed, whatever the logs say
+        for log in _logs(region, {"workflowRunId": run_id}):
+            return bool(log.steps)
+    return True
+
+
+def _logs(region: Transport, query: Json) -> Iterator[RunLog]:
+    return map(read_log, region.pages("workflows/events", {"groupBy": "workflowRunId", **query}, "runs"))
 
 
 def _path(*segments: str) -> str:
     return "/".join(quote(segment, safe="") for segment in segments)
-
-
-def _listed(reply: Any) -> list[Json]:
-    """Some replies are a list or one object, depending on the server's version."""
-    if isinstance(reply, str | bytes):
-        raise _unexpected(reply, "JSON")
-    return [item for item in (reply if isinstance(reply, list) else [reply]) if isinstance(item, dict)]
-
-
-def _unexpected(reply: Any, expected: str) -> BrokerError:
-    return BrokerError(f"QStash's reply is not {expected}: {reply!r:.200}. Check QSTASH_URL.")
-
-
-def report(runs: Iterable[RunAddress]) -> None:
-    ended: list[Report] = [RunEnded(run, clock.now(), RunState.CANCELED) for run in runs]
-    listeners.record(ended)
-    listeners.announce(ended)
-
-
-def among(broker: "QStash", runs: Sequence[RunAddress], count: int) -> Sequence[RunAddress]:
-    """Which of ``runs``, all thought to be live before a cancel that ended ``count``, are canceled."""
-    if count == len(runs):
-        return runs
-    try:
-        states = dict(_states(broker, runs))
-    except BrokerError as error:
-        logger.warning("The records of canceled runs stay as they were, until they are refreshed. %s", error)
-        return []
-    # Logs lag, so a run that they do not show as ended counts too, if the number allows for it.
-    likely = [run for run in runs if states.get(run.run_id) not in (RunState.SUCCEEDED, RunState.FAILED)]
-    if len(likely) <= count:
-        return likely
-    return [run for run in likely if states.get(run.run_id) is RunState.CANCELED]
-
-
-def _states(broker: "QStash", runs: Sequence[RunAddress]) -> Iterator[tuple[str, RunState]]:
-    known = [run for run in runs if run.created_ms]
-    for some in chunks(known, MAX_LOGS):
-        yield from ((log.run_id, log.state) for log in broker.logs_of(some))
-    for run in runs:
-        if not run.created_ms and (log := next(broker.logs(RunFilter([run.run_id])), None)):
-            yield run.run_id, log.state
-
-
-def connect(region: str | None) -> QStash:
-    if region is None and (others := conf.other_accounts):
-        return AllRegions(conf.account(), others)
-    return QStash(conf.account(region or ""))
-
-
-class AllRegions(QStash):
-    """Pruning and the records take "no such run" at its word, so every region must have been asked."""
-
-    def __init__(self, home: Account, others: dict[str, Account]) -> None:
-        super().__init__(home)
-        self._regions = {"": QStash(home), **{name: QStash(account) for name, account in others.items()}}
-
-    def notify(self, command: Notify) -> list[Notified]:
-        home, *others = self._regions.values()
-        if (run_id := command.run_id) is None:
-            return [reply for region in (home, *others) for reply in region.notify(command)]
-        owner = next((region for region in (home, *others) if region.history(run_id) is not None), None)
-        owner = owner or next((each for each in others if any(each.failed(RunFilter([run_id])))), home)
-        return owner.notify(command)
-
-    def history(self, run_id: str) -> list[Entry] | None:
-        histories = (region.history(run_id) for region in self._regions.values())
-        return next((entries for entries in histories if entries is not None), None)
-
-    def waiters(self, event_id: str) -> list[Waiter]:
-        return [waiter for region in self._regions.values() for waiter in region.waiters(event_id)]
-
-    def flow_keys(self, search: str = "") -> list[FlowKey]:
-        return [key for region in self._regions.values() for key in region.flow_keys(search)]
-
-    def pause(self, command: SetPaused) -> None:
-        for region in self._regions.values():
-            region.pause(command)
-
-    def pin(self, command: PinLimits) -> None:
-        for region in self._regions.values():
-            region.pin(command)
-
-    def _cancel(self, query: Query) -> int:
-        return sum(region._cancel(query) for region in self._regions.values())
-
-    def logs(self, runs: RunFilter) -> Iterator[RunLog]:
-        return _joined([region.logs(runs) for region in self._regions.values()], runs)
-
-    def logs_of(self, runs: Sequence[RunAddress]) -> Iterator[RunLog]:
-        return (log for region in self._regions.values() for log in region.logs_of(runs))
-
-    def failed(self, runs: RunFilter) -> Iterator[FailedRun]:
-        def of_region(name: str) -> Iterator[FailedRun]:
-            prefix = name and name + _SEPARATOR
-            return (replace(run, dlq_id=prefix + run.dlq_id) for run in self._regions[name].failed(runs))
-
-        return _joined(map(of_region, self._regions), runs)
-
-    def retry(self, failed: FailedRun, overrides: RunOptions, *, restart: bool) -> RunAddress:
-        name, dlq_id = self._split(failed.dlq_id)
-        return self._regions[name].retry(replace(failed, dlq_id=dlq_id), overrides, restart=restart)
-
-    def discard(self, dlq_ids: Sequence[str]) -> int:
-        located = [self._split(dlq_id) for dlq_id in dlq_ids]
-        return sum(
-            region.discard([dlq_id for where, dlq_id in located if where == name])
-            for name, region in self._regions.items()
-        )
-
-    def _split(self, text: str) -> tuple[str, str]:
-        name, separator, rest = text.partition(_SEPARATOR)
-        return (name, rest) if separator and name and name in self._regions else ("", text)
-
-
-def _joined(listings: Iterable[Iterable[T]], runs: RunFilter) -> Iterator[T]:
-    """One region after the other. Runs of an id are merged, since the first is taken as the newest."""
-    yield from chain.from_iterable(listings) if runs.run_ids is None else newest_first(listings)

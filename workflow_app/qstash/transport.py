@@ -1,15 +1,20 @@
 """Requests to QStash's API: what a failure means, and whether the request may be sent again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from time import sleep
 from typing import Any
+from urllib.parse import urlencode
 
 import requests
 from django.core.exceptions import ImproperlyConfigured
 from urllib3.exceptions import ConnectTimeoutError
 
+from ..conf import Account
 from ..exceptions import BrokerError
 from ..execution.broker import OutcomeUnknown, QuotaSpent
+from ..execution.listings import Json
 from ..host import clock, http
 from ..protocol import headers as h
 from ..protocol import values
@@ -25,11 +30,28 @@ _DAY = 86400
 
 
 class Transport:
-    def __init__(self, url: str, token: str) -> None:
-        if not token:
+    """To one region."""
+
+    def __init__(self, account: Account) -> None:
+        self.url, self.token, _ = account
+        if not self.token:
             raise ImproperlyConfigured("QStash needs a token: set WORKFLOW['QSTASH_TOKEN'] or QSTASH_TOKEN.")
-        self._url = url
-        self._token = token
+
+    def query(self, method: str, path: str, query: Json, headers: h.Headers | None = None) -> Json:
+        """A parameter with a list is repeated."""
+        reply = self.request(method, f"{path}?{urlencode(query, doseq=True)}", headers, once=method == "POST")
+        if not isinstance(reply, dict):
+            raise unexpected(reply, "a JSON object")
+        return reply
+
+    def pages(self, path: str, query: Json, field: str) -> Iterator[Json]:
+        """The items in that field of each page. A page is read when it is needed."""
+        while True:
+            reply = self.query("GET", path, query)
+            yield from listed(reply.get(field))
+            if not reply.get("cursor"):
+                return
+            query = {**query, "cursor": reply["cursor"]}
 
     def request(
         self,
@@ -41,7 +63,7 @@ class Transport:
         once: bool = False,
     ) -> Any:
         """The decoded reply. With ``once``, a request that QStash may have acted on is not sent again."""
-        headers = {**(headers or {}), "authorization": f"Bearer {self._token}"}
+        headers = {**(headers or {}), "authorization": f"Bearer {self.token}"}
         pauses, in_doubt = list(RETRY_PAUSES), False
         while True:
             try:
@@ -61,19 +83,40 @@ class Transport:
             sleep(pauses.pop(0))
 
     def _attempt(self, method: str, path: str, headers: h.Headers, body: bytes) -> Any:
-        url = f"{self._url}/v2/{path}"
+        url = f"{self.url}/v2/{path}"
         try:
             response = http.send(
                 method, url, headers, body, within=DEADLINE, timeout=TIMEOUT, allow_redirects=False
             )
         except requests.RequestException as error:
-            raise BrokerError(f"QStash cannot be reached at {self._url}: {error}") from error
+            raise BrokerError(f"QStash cannot be reached at {self.url}: {error}") from error
         reply, status = values.decode(response.content), response.status_code
         if status == 429 and (quota := _spent_quota(h.lowered(response.headers))):
             raise quota
         if status >= 300:
             raise BrokerError(f"QStash answered {status}: {error_text(reply)}", status)
         return reply
+
+
+@contextmanager
+def unless_missing() -> Iterator[None]:
+    """Leave the block quietly if QStash answers 404."""
+    try:
+        yield
+    except BrokerError as error:
+        if error.status != 404:
+            raise
+
+
+def listed(reply: Any) -> list[Json]:
+    """Some replies are a list or one object, depending on the server's version."""
+    if isinstance(reply, str | bytes):
+        raise unexpected(reply, "JSON")
+    return [item for item in (reply if isinstance(reply, list) else [reply]) if isinstance(item, dict)]
+
+
+def unexpected(reply: Any, expected: str) -> BrokerError:
+    return BrokerError(f"QStash's reply is not {expected}: {reply!r:.200}. Check QSTASH_URL.")
 
 
 def error_text(reply: Any) -> str:

@@ -8,6 +8,7 @@ from itertools import islice
 from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 
 from ..client import Client
+from ..client.lineage import live_on_engine
 from ..client.reasons import Reasons
 from ..client.sending import BATCH_LENGTH
 from ..conf import conf
@@ -23,10 +24,10 @@ from ..protocol.reports import RunState
 from .redaction import without_credentials
 from .refresh import reconcile, refresh
 
+State = EngineMessage.State
+
 # Seconds that a delivery may be late
 GRACE = 60.0
-
-
 # A log holds its run's whole history, so few are read at a time.
 PAGE_SIZE = 25
 
@@ -49,6 +50,9 @@ class Watchdog:
     def __init__(self, grace: float = GRACE) -> None:
         self._cutoff = clock.now() - grace
         self.reasons = Reasons()
+        # A leased message is due when its lease runs out, so a step that is still running is not late.
+        states = [State.READY, State.QUEUED, State.LEASED]
+        self._late_messages = EngineMessage.objects.filter(state__in=states, due__lt=self._cutoff)
 
     def overdue(self, runs: QuerySet[WorkflowRun]) -> QuerySet[WorkflowRun]:
         cutoff = to_datetime(self._cutoff)
@@ -60,19 +64,17 @@ class Watchdog:
             state=WorkflowRun.State.WAITING,
             due_at__isnull=True,
         )
-        if Feature.LOCAL_RUNS.is_active:
-            is_late |= Q(run_id__in=self.late_on_engine())
-        return runs.filter(is_late, state__in=LIVE_STATES)
+        return runs.filter(is_late | Q(run_id__in=self.late_on_engine()), state__in=LIVE_STATES)
 
     def late_on_engine(self) -> "QuerySet[EngineRun, str]":
         """The ids of the runs with a late message. Records miss an event that no worker has delivered."""
-        runs = EngineRun.objects.filter(id__in=self._late_messages().values("run"))
-        return runs.filter(ended_at__isnull=True, is_plain=False).values_list("run_id", flat=True)
+        runs = live_on_engine().filter(id__in=self._late_messages.values("run"), is_plain=False)
+        return runs.values_list("run_id", flat=True)
 
     def examine(self, runs: Iterable[WorkflowRun]) -> dict[str, Overdue]:
         """Those that are overdue, by run id. The runs need not be saved."""
         live = [run for run in runs if run.state in LIVE_STATES]
-        messages = self._messages_of(live) if Feature.LOCAL_RUNS.is_active else {}
+        messages = self._messages_of(live)
         waiting = [run.pk for run in live if run.pk and run.state == WorkflowRun.State.WAITING]
         ends = self._ends_of_children(waiting)
         found = {}
@@ -83,18 +85,11 @@ class Watchdog:
                 found[run.run_id] = Overdue(due, *self.reasons.holdup(run, message))
         return found
 
-    def _late_messages(self) -> QuerySet[EngineMessage]:
-        state = EngineMessage.State
-        # A leased message is due when its lease runs out, so a step that is still running is not late.
-        return EngineMessage.objects.filter(
-            state__in=[state.READY, state.QUEUED, state.LEASED], due__lt=self._cutoff
-        )
-
     def _messages_of(self, runs: list[WorkflowRun]) -> dict[str, EngineMessage]:
         """Each run's oldest late message."""
-        live = EngineRun.objects.filter(run_id__in=[run.run_id for run in runs], ended_at__isnull=True)
+        live = live_on_engine().filter(run_id__in=[run.run_id for run in runs])
         run_ids = dict(live.values_list("id", "run_id"))
-        late = self._late_messages().filter(run__in=run_ids).order_by("-due")
+        late = self._late_messages.filter(run__in=run_ids).order_by("-due")
         return {run_ids[message.run]: message for message in late.defer("details", "errors")}
 
     def _ends_of_children(self, pks: list[int]) -> dict[int, datetime]:
@@ -148,8 +143,7 @@ def _suspects(watchdog: Watchdog, workflow: str | None) -> Iterator[RunLog]:
         Feature.LOCAL_RUNS.require()
     records = watchdog.overdue(WorkflowRun.objects.order_by("-id"))
     run_ids: list[str] = list(records.values_list("run_id", flat=True)) if conf.RECORD else []
-    if Feature.LOCAL_RUNS.is_active:
-        run_ids += watchdog.late_on_engine().order_by("-id")
+    run_ids += watchdog.late_on_engine().order_by("-id")
     name = targets.workflow_name(targets.resolve(workflow)[0]) if workflow else None
     for batch in chunks(dict.fromkeys(run_ids), BATCH_LENGTH):
         unknown = set(batch)

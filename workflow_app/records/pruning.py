@@ -1,4 +1,4 @@
-"""Deletes ended runs from the engine, the receipts and the records, in that order.
+"""Deletes ended runs from the engine, then their receipts, their records and their files.
 
 Each stage keeps what the one before has kept, so an interrupted prune harms no run that can go on.
 """
@@ -6,23 +6,23 @@ Each stage keeps what the one before has kept, so an interrupted prune harms no 
 import re
 from binascii import a2b_base64
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from functools import cached_property
 from itertools import chain
 
 from django.apps import apps
 from django.db import models, reset_queries
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 
-from ..client import Client
+from ..client.lineage import reach, spread
 from ..codecs import files
 from ..conf import conf
 from ..engine import pruning as engine
-from ..engine.pruning import Retention, batches, has_tables, spread
-from ..execution.broker import Feature, get_broker
+from ..engine.listings import BATCH_LENGTH, batches
+from ..engine.pruning import Retention, has_tables
+from ..execution.broker import broker_class, get_broker
 from ..execution.listings import FailedRun, RunFilter
 from ..host import clock
 from ..host.database import chunks, writing
@@ -31,10 +31,8 @@ from ..models.records import LIVE_STATES, to_datetime
 from ..protocol.durations import Duration, to_seconds
 from ..protocol.reports import RunState
 
-# A receipt is a namesake's only if it is older than a run by more than two hosts' clocks can differ.
+# Seconds by which hosts' clocks may differ. A receipt that is this much older than a run is not that run's.
 CLOCK_SKEW = 3600
-
-
 FIELDS = (
     *("run_id", "created_ms", "first_message_id", "parent", "origin"),
     *("state", "created_at", "ended_at", "due_at"),
@@ -43,11 +41,7 @@ FIELDS = (
 _MAYBE_FAILED = (WorkflowRun.State.FAILED, *LIVE_STATES)
 _FINAL = {RunState.SUCCEEDED, RunState.CANCELED}
 _IDS_PER_REQUEST = 50
-
-
-BATCH_LENGTH = 200
-
-# No shorter one could hold a reference.
+# Shorter base64 could not hold a reference to a file.
 _BASE64 = re.compile("[A-Za-z0-9+/]{180,}={0,2}")
 
 
@@ -61,51 +55,48 @@ def prune(
     """Returns how many of each kind of thing were deleted or, with ``dry_run``, would be."""
     retention = Retention(clock.now() - to_seconds(older_than), include_resumable, dry_run)
     if include_resumable and not dry_run:
-        _give_up(retention)
+        _Pruner(retention).give_up()
         retention = replace(retention, include_resumable=False)
-    pruner = _Pruner(retention)
-    stages = {
-        "receipts": pruner.prune_receipts(),
-        "records": chain(pruner.prune_progress(), pruner.prune_records()),
-    }
+    pruner, stages = _Pruner(retention), {}
     if engine.has_tables():
-        stages = {
-            "engine runs": engine.prune_runs(retention),
-            "unclaimed events": engine.prune_events(retention),
-            "idle keys": chain(engine.prune_keys(retention), engine.prune_guards(retention)),
-            **stages,
-        }
+        stages["engine runs"] = engine.prune_runs(retention)
+        stages["unclaimed events"] = engine.prune_events(retention)
+        stages["idle keys"] = engine.prune_keys(retention)
+    stages["receipts"] = pruner.prune_receipts()
+    stages["records"] = pruner.prune_records()
     if conf.LARGE_VALUE_STORAGE:
-        stages["stored files"] = StoredFiles(retention).prune()
+        stages["stored files"] = _StoredFiles(retention).prune()
     deleted = Counter(dict.fromkeys(stages, 0))
     for name, counts in stages.items():
         for count in counts:
             deleted[name] += count
             progress(count)
+            reset_queries()
     return deleted
 
 
-def _give_up(retention: Retention) -> None:
-    """The broker decides between this and a resume, so nothing is deleted that a run then goes on to need."""
-    if engine.has_tables():
-        engine.give_up(retention)
-    if not Feature.LOCAL_RUNS.is_active:
-        holds = QStashHolds(retention)
-        for batch in batches(_old_records(to_datetime(retention.cutoff))):
-            holds.give_up(batch)
-
-
-def _old_records(cutoff: datetime) -> QuerySet[WorkflowRun]:
-    """Those that ended before ``cutoff``, and those that have been overdue since, whose run may have."""
-    overdue = Q(ended_at__isnull=True, created_at__lt=cutoff) & ~Q(due_at__gte=cutoff)
-    return WorkflowRun.objects.filter(Q(ended_at__lt=cutoff) | overdue).only(*FIELDS)
-
-
 class _Pruner:
+    """Prunes what both brokers have. The engine's rows say which runs may go on, and QStash is asked."""
+
     def __init__(self, retention: Retention) -> None:
         self._retention = retention
-        self._old_records = _old_records(to_datetime(retention.cutoff))
-        self._qstash = None if Feature.LOCAL_RUNS.is_active else QStashHolds(retention)
+        self._cutoff = cutoff = to_datetime(retention.cutoff)
+        self._asks_broker = not broker_class().is_local
+        # A record that has been overdue since the cutoff may have missed its run's end.
+        overdue = Q(ended_at__isnull=True, created_at__lt=cutoff) & ~Q(due_at__gte=cutoff)
+        self._old_records = WorkflowRun.objects.filter(Q(ended_at__lt=cutoff) | overdue).only(*FIELDS)
+
+    def give_up(self) -> None:
+        """Discard old failed runs. If a resume races with this, the broker decides."""
+        if engine.has_tables():
+            engine.give_up(self._retention)
+        for records in batches(self._old_records) if self._asks_broker else ():
+            failures = _failures(records)
+            held = self._held(records) if failures else set()
+            for some in chunks(
+                [dlq_id for pk, dlq_id in failures.items() if pk not in held], _IDS_PER_REQUEST
+            ):
+                get_broker().discard(some)
 
     def prune_receipts(self) -> Iterator[int]:
         for batch in batches(Receipt.objects.filter(created_at__lt=self._retention.cutoff).defer("out")):
@@ -120,16 +111,13 @@ class _Pruner:
                     Receipt.objects.filter(key__in=keys).delete()
             yield len(keys)
 
-    def prune_progress(self) -> Iterator[int]:
-        """It goes with its run, and is not counted by itself."""
-        old = RunProgress.objects.filter(written_at__lt=self._retention.cutoff)
-        for batch in () if self._retention.dry_run else batches(old.only("run_id")):
-            kept_since = self._kept_since({row.run_id for row in batch})
-            with writing():
-                old.filter(run_id__in=[row.run_id for row in batch if not kept_since[row.run_id]]).delete()
-            yield 0
-
     def prune_records(self) -> Iterator[int]:
+        """A run's progress goes too, and is not counted."""
+        old = RunProgress.objects.filter(written_at__lt=self._retention.cutoff)
+        for rows in () if self._retention.dry_run else batches(old.only("run_id")):
+            kept_since = self._kept_since({row.run_id for row in rows})
+            with writing():
+                old.filter(run_id__in=[row.run_id for row in rows if not kept_since[row.run_id]]).delete()
         for batch in batches(self._old_records):
             pks = [record.pk for record in self._expired(batch)]
             if pks and not self._retention.dry_run:
@@ -140,7 +128,7 @@ class _Pruner:
         runs = engine.remaining_runs({record.run_id for record in records}, self._retention)
         in_engine = {(run.run_id, run.created_ms) for run in runs}
         records = [record for record in records if (record.run_id, record.created_ms) not in in_engine]
-        held = self._qstash.held(records) if self._qstash else set()
+        held = self._held(records) if self._asks_broker else set()
         return [record for record in records if record.pk not in held]
 
     def _kept_since(self, run_ids: set[str]) -> dict[str, list[float]]:
@@ -148,19 +136,46 @@ class _Pruner:
         since = defaultdict(list)
         for run in engine.remaining_runs(run_ids, self._retention):
             since[run.run_id].append(run.created_ms / 1000)
-        if self._qstash:
-            expired = {
-                record.pk for record in self._expired(list(self._old_records.filter(run_id__in=run_ids)))
-            }
-            records = list(WorkflowRun.objects.filter(run_id__in=run_ids).only("run_id", "created_ms"))
-            for record in records:
-                if record.pk not in expired:
-                    since[record.run_id].append((record.created_ms or 0) / 1000)
+        if self._asks_broker:
+            expired = self._expired(list(self._old_records.filter(run_id__in=run_ids)))
+            records = set(WorkflowRun.objects.filter(run_id__in=run_ids).only("run_id", "created_ms"))
+            for record in records.difference(expired):
+                since[record.run_id].append((record.created_ms or 0) / 1000)
             # With RECORD off, a record tells nothing of a later run of its id, or of a successor.
             recorded = {record.run_id for record in records} if conf.RECORD else set()
-            for run_id in self._qstash.held_without_record(run_ids - recorded - since.keys()):
+            for run_id in filter(self._is_held_without_record, sorted(run_ids - recorded - since.keys())):
                 since[run_id].append(0)
         return since
+
+    def _held(self, records: Sequence[WorkflowRun]) -> set[int]:
+        """The records of runs that may go on, of their descendants, and of the runs that they continue."""
+        # Asked first: a run that is resumed after this is still listed, and one before has its successor.
+        failures = _failures(records)
+        family = reach(records, _relatives)
+        failures |= _failures(family.difference(records))
+        going_on = [record.pk for record in family if self._may_go_on(record, record.pk in failures)]
+        return spread(going_on, _holders(family))
+
+    def _may_go_on(self, record: WorkflowRun, is_resumable: bool) -> bool:
+        if record.state not in _MAYBE_FAILED:
+            return False
+        if (record.ended_at or record.due_at or record.created_at) >= self._cutoff:
+            return True
+        if is_resumable:
+            return not self._retention.include_resumable
+        return not record.has_ended and get_broker().history(record.run_id) is not None
+
+    def _is_held_without_record(self, run_id: str) -> bool:
+        """Only the records link a failed run to its successor. Without them, any open run may be that."""
+        states = {log.state for log in get_broker().logs(RunFilter([run_id])) if log.run_id == run_id}
+        if states and states <= _FINAL:
+            return False
+        return self._has_open_runs or bool(get_broker().history(run_id))  # a run can outlive its log
+
+    @cached_property
+    def _has_open_runs(self) -> bool:
+        runs = chain(get_broker().failed(RunFilter()), get_broker().logs(RunFilter(state=RunState.RUNNING)))
+        return any(run.url.startswith(f"{conf.base_url}/") for run in runs)
 
 
 def _delete_records(pks: list[int]) -> None:
@@ -174,90 +189,31 @@ def _delete_records(pks: list[int]) -> None:
         records.filter(origin__in=pks).update(origin=None)
 
 
-class QStashHolds:
-    def __init__(self, retention: Retention) -> None:
-        self._cutoff = to_datetime(retention.cutoff)
-        self._include_resumable = retention.include_resumable
-        self._broker = get_broker()
-
-    def held(self, records: Sequence[WorkflowRun]) -> set[int]:
-        """The records of runs that may go on, of their descendants, and of the runs that they continue."""
-        # Asked first: a run that is resumed after this is still listed, and one before has its successor.
-        failures = self._failures([record for record in records if record.state in _MAYBE_FAILED])
-        family = _family(records)
-        failures |= self._failures([r for r in family if r.state in _MAYBE_FAILED and r not in records])
-        going_on = [record.pk for record in family if self._may_go_on(record, record.pk in failures)]
-        return spread(going_on, _holders(family))
-
-    def give_up(self, records: Sequence[WorkflowRun]) -> None:
-        failures = self._failures([record for record in records if record.state in _MAYBE_FAILED])
-        held = self.held(records) if failures else set()
-        for dlq_ids in chunks(
-            [dlq_id for pk, dlq_id in failures.items() if pk not in held], _IDS_PER_REQUEST
-        ):
-            self._broker.discard(dlq_ids)
-
-    def held_without_record(self, run_ids: Collection[str]) -> set[str]:
-        """Only the records link a failed run to its successor. Without them, any open run may be that."""
-        states = defaultdict(set)
-        for some in chunks(sorted(run_ids), _IDS_PER_REQUEST):
-            for log in Client().logs(some):
-                states[log.run_id].add(log.state)
-        unsure = {run_id for run_id in run_ids if not states[run_id] or states[run_id] - _FINAL}
-        if not unsure or self._has_open_runs:
-            return unsure
-        # A run can outlive its log.
-        return {run_id for run_id in unsure if self._broker.history(run_id)}
-
-    def _may_go_on(self, record: WorkflowRun, is_resumable: bool) -> bool:
-        if record.state not in _MAYBE_FAILED:
-            return False
-        if (record.ended_at or record.due_at or record.created_at) >= self._cutoff:
-            return True
-        if is_resumable:
-            return not self._include_resumable
-        # A record that has long been overdue may have missed its run's end.
-        return not record.has_ended and self._broker.history(record.run_id) is not None
-
-    def _failures(self, records: Sequence[WorkflowRun]) -> dict[int, str]:
-        """The id under which QStash can resume each of these runs, if it can."""
-        listed = defaultdict(list)
-        for run_ids in chunks(sorted({record.run_id for record in records}), _IDS_PER_REQUEST):
-            for run in Client().failed(run_ids):
-                listed[run.run_id].append(run)
-        return {r.pk: run.dlq_id for r in records for run in listed[r.run_id] if is_same(run, r)}
-
-    @cached_property
-    def _has_open_runs(self) -> bool:
-        client, ours = Client(), f"{conf.base_url}/"
-        return any(run.url.startswith(ours) for run in client.failed()) or any(
-            log.url.startswith(ours) for log in client.logs(state=RunState.RUNNING)
-        )
+def _failures(records: Iterable[WorkflowRun]) -> dict[int, str]:
+    """By record, the id under which the broker can resume its run, if it can."""
+    records = [record for record in records if record.state in _MAYBE_FAILED]
+    runs = get_broker().failed(RunFilter(sorted({record.run_id for record in records})))
+    return {r.pk: run.dlq_id for run in runs for r in records if run.run_id == r.run_id and is_same(run, r)}
 
 
 def is_same(run: FailedRun, record: WorkflowRun) -> bool:
     return not (run.created_at and record.created_ms) or run.address.created_ms == record.created_ms
 
 
-def _family(records: Sequence[WorkflowRun]) -> list[WorkflowRun]:
-    """The records with their ancestors and successors."""
-    family: dict[int, WorkflowRun] = {}
-    rows, added = WorkflowRun.objects.only(*FIELDS), list(records)
-    while added:
-        family.update((record.pk, record) for record in added)
-        failed = [record for record in added if record.state in _MAYBE_FAILED]
-        parents = [record.parent_id for record in added if record.parent_id]
-        # A run that was resumed in QStash's console has no origin. If it shares receipts, it shares this.
-        first_ids = [record.first_message_id for record in failed if record.first_message_id]
-        found = [
-            *rows.filter(Q(id__in=parents) | Q(origin__in=failed)),
-            *rows.filter(state__in=_MAYBE_FAILED, first_message_id__in=first_ids),
-        ]
-        added = [record for record in found if record.pk not in family]
-    return list(family.values())
+def _relatives(records: Collection[WorkflowRun]) -> list[WorkflowRun]:
+    """The records' parents and successors."""
+    rows = WorkflowRun.objects.only(*FIELDS)
+    failed = [record for record in records if record.state in _MAYBE_FAILED]
+    parents = [record.parent_id for record in records if record.parent_id]
+    # A run that was resumed in QStash's console has no origin, but it has the failed run's first message.
+    first_ids = [record.first_message_id for record in failed if record.first_message_id]
+    return [
+        *rows.filter(Q(id__in=parents) | Q(origin__in=failed)),
+        *rows.filter(state__in=_MAYBE_FAILED, first_message_id__in=first_ids),
+    ]
 
 
-def _holders(family: Sequence[WorkflowRun]) -> dict[int, list[int]]:
+def _holders(family: Collection[WorkflowRun]) -> dict[int, list[int]]:
     """Each record's parent and successors."""
     successors, lines = defaultdict(list), defaultdict(list)
     for record in family:
@@ -267,19 +223,17 @@ def _holders(family: Sequence[WorkflowRun]) -> dict[int, list[int]]:
     return {r.pk: [r.parent_id or 0, *successors[r.pk], *lines[r.first_message_id or ""]] for r in family}
 
 
-# Deletes the files of large values that nothing refers to any more.
-#
-# A reference is copied to wherever its value goes: to a parent, a rerun, the outbox or a waiter. So no list
-# of owners is kept, and the tables are searched instead.
+class _StoredFiles:
+    """Deletes the files of large values that nothing refers to any more.
 
-
-class StoredFiles:
-    """Made before anything is pruned, so that it knows which files the pruned runs had."""
+    A reference is copied to wherever its value goes: to a parent, a rerun, the outbox or a waiter. So the
+    tables are searched for it, first before anything is pruned, to learn which files the pruned runs had.
+    """
 
     def __init__(self, retention: Retention) -> None:
         self._retention = retention
         # Without records, nothing lists every run that QStash still has.
-        self._files = sorted(files.listing()) if Feature.LOCAL_RUNS.is_active or conf.RECORD else []
+        self._files = sorted(files.listing()) if broker_class().is_local or conf.RECORD else []
         self._published = _in_use() if self._files else set()
 
     def prune(self) -> Iterator[int]:
@@ -295,7 +249,7 @@ class StoredFiles:
     def _is_spent(self, name: str, path: str) -> bool:
         # One that nothing has referred to may belong to an attempt or a transaction that is still going.
         before = min(self._retention.cutoff, clock.now() - conf.DELIVERY_TIMEOUT)
-        if name.startswith("event") and not Feature.LOCAL_RUNS.is_active:
+        if name.startswith("event") and not broker_class().is_local:
             # QStash keeps an event for a run that has not waited yet, and does not list it.
             oldest = WorkflowRun.objects.order_by("created_at").values_list("created_at", flat=True).first()
             before = min(before, oldest.timestamp()) if oldest else before
@@ -316,7 +270,7 @@ def _in_use() -> set[str]:
         key=lambda model: model in (EngineEntry, RecordedEntry, WorkflowRun),
     )
     names = {name for model in tables for text in _texts(model) for name in _names_in(text)}
-    if not Feature.LOCAL_RUNS.is_active:  # the records are only a cache
+    if not broker_class().is_local:  # the records are only a cache
         for state in (RunState.RUNNING, RunState.FAILED):
             for log in get_broker().logs(RunFilter(state=state)):
                 stored = [log.stored_payload, *(step.entry.out or "" for step in log.steps)]

@@ -12,7 +12,7 @@ from django.utils.translation import gettext as _
 from ..client import Client
 from ..codecs import encryption
 from ..conf import conf
-from ..execution.broker import Feature, get_broker
+from ..execution.broker import broker_class, get_broker
 from ..execution.listings import RunLog
 from ..host import clock, targets
 from ..host.database import writing
@@ -44,7 +44,7 @@ def refresh(record: WorkflowRun) -> bool:
 
 def note_answer(record: WorkflowRun, number: int) -> None:
     """An event has just ended that step's wait, which no report tells before the next delivery."""
-    if Feature.LOCAL_RUNS.is_active:
+    if broker_class().is_local:
         refresh(record)
         return
     # QStash's logs lag.
@@ -77,11 +77,11 @@ def _reconcile(logs: Sequence[RunLog]) -> list[WorkflowRun]:
 
 
 def _find(logs: Sequence[RunLog]) -> list[WorkflowRun | None]:
-    namesakes = defaultdict(list)
+    by_run_id = defaultdict(list)
     records = WorkflowRun.objects.filter(run_id__in=[log.run_id for log in logs])
     for record in records.defer("payload_json", "result_json").order_by("-id"):
-        namesakes[record.run_id].append(record)
-    return [next(filter(_identity(log).matches, namesakes[log.run_id]), None) for log in logs]
+        by_run_id[record.run_id].append(record)
+    return [next(filter(_identity(log).matches, by_run_id[log.run_id]), None) for log in logs]
 
 
 def _agrees(record: WorkflowRun, log: RunLog) -> bool:
