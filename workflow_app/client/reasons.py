@@ -188,7 +188,7 @@ def open_step(log: RunLog) -> OpenStep | None:
 
 
 def _foremost(steps: Iterable[OpenStep]) -> OpenStep | None:
-    """A sleep ends by itself, so whatever is open beside it matters more."""
+    """The step to name. A sleep ends by itself, so a step that is open beside it matters more."""
     return min(steps, key=lambda step: step.state is StepState.SLEEPING, default=None)
 
 

@@ -1,1 +1,1 @@
-"""Hosted QStash behind the seam. Only here do commands become its headers, and its JSON become replies."""
+"""Hosted QStash as a broker. Only here do commands become its headers, and its JSON become replies."""

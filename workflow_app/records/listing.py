@@ -1,4 +1,4 @@
-"""Runs as the commands show them: the broker's word with what the records add, and the overdue ones."""
+"""Runs as the commands show them: each one's log with its record, and whether it is overdue."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -56,24 +56,19 @@ def reconcile(logs: Sequence[RunLog]) -> list[WorkflowRun]:
     """Each run's record, repaired. Where none can be kept, an unsaved one stands in."""
     if conf.RECORD:
         try:
-            return _reconcile(logs)
+            before = _find(logs)
+            if missing := [log for log, record in zip(logs, before, strict=True) if record is None]:
+                write([_queued(log) for log in reversed(missing)])
+            return list(map(_reconciled, logs, _find(logs) if missing else before, before))
         except DatabaseError:
             logger.exception("The records could not be repaired. No run is affected.")
     return [_stand_in(log) for log in logs]
 
 
-def _reconcile(logs: Sequence[RunLog]) -> list[WorkflowRun]:
-    found = _find(logs)
-    if missing := [log for log, record in zip(logs, found, strict=True) if record is None]:
-        write([_queued(log) for log in reversed(missing)])
-    records = []
-    for log, before, record in zip(logs, found, _find(logs) if missing else found, strict=True):
-        if record is None:
-            record = _stand_in(log)
-        elif before is None or not _agrees(record, log):
-            record = _repair(record.pk, log, is_new=before is None)
-        records.append(record)
-    return records
+def _reconciled(log: RunLog, record: WorkflowRun | None, before: WorkflowRun | None) -> WorkflowRun:
+    if record is None:
+        return _stand_in(log)
+    return record if before and _agrees(record, log) else _repair(record.pk, log, is_new=before is None)
 
 
 def _find(logs: Sequence[RunLog]) -> list[WorkflowRun | None]:
