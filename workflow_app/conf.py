@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
 from django.utils.crypto import salted_hmac
 
 from .protocol.durations import to_seconds
@@ -246,6 +247,20 @@ class Conf:
             yield
         finally:
             self._forced_broker = previous
+
+    @contextmanager
+    def cached(self) -> Iterator[None]:
+        """For a worker, which would read them dozens of times for each step. An override ends it."""
+        vars(self).update({key: getattr(self, key) for key in KEYS})
+        setting_changed.connect(self._forget)
+        try:
+            yield
+        finally:
+            self._forget()
+
+    def _forget(self, **_: Any) -> None:
+        for key in KEYS:
+            vars(self).pop(key, None)
 
     @property
     def base_url(self) -> str:

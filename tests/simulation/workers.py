@@ -88,6 +88,9 @@ class Worker:
         finally:
             current_stop.reset(token)
 
+    def is_connected(self):
+        return True
+
     def end_step(self, result):
         return True
 

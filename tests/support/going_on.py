@@ -29,6 +29,9 @@ class _Worker(InlineWorker):
     def carry(self, claim):
         return carry(claim, deliver, turn=self)
 
+    def is_connected(self):
+        return True
+
     def end_step(self, result):
         return True
 
@@ -47,6 +50,9 @@ class Turn:
 
     def __init__(self, commit):
         self.commit = commit
+
+    def is_connected(self):
+        return True
 
     def end_step(self, result):
         return True

@@ -7,6 +7,7 @@ from enum import Enum
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
+from django.db import connections
 from django.utils.module_loading import import_string
 
 from ..conf import EMBEDDED, QSTASH, conf
@@ -70,6 +71,10 @@ class Publisher(ABC):
 
     @abstractmethod
     def wait(self, command: commands.Wait) -> None: ...
+
+    def open_transactions(self) -> int:
+        """In the delivery's thread, on all databases."""
+        return sum(len(each.atomic_blocks) for each in connections.all(initialized_only=True))
 
     def end_step(self, result: commands.SaveStep | None) -> bool:
         """A step's function has ended. Returns whether its thread is as a replay would find it."""

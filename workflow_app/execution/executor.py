@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NoReturn, TypeVar
 
-from django.db import connections
-
 from ..conf import conf
 from ..exceptions import (
     Canceling,
@@ -92,7 +90,7 @@ class Executor(Runner):
         self._environment = environment
         self._broker = environment.broker
         self._cursor = Cursor(history)
-        self._outer_transactions = open_transactions()
+        self._outer_transactions = self._broker.open_transactions()
         # The first outcome stands, whatever the workflow does with the pause that announces it.
         self._outcome: Outcome | None = None
         # A result that is published once the next step is known
@@ -157,7 +155,7 @@ class Executor(Runner):
     # What the context asks
 
     def recorded(self, name: str, kind: str) -> StepEntry | None:
-        if self._outcome or self._executing or self.is_canceled:
+        if self._outcome or self._executing or (self._canceled_from is not None and self.is_canceled):
             return None
         return self._cursor.take(name, kind)
 
@@ -238,11 +236,11 @@ class Executor(Runner):
             self._refuse(
                 f"Step {steps[0].name!r} is inside step {outer!r}. Declare it in the workflow itself."
             )
-        if (self.sagas or self.is_canceled or self._canceled_from is not None) and not isinstance(
+        if (self.sagas or self._has_met_cancel or self._canceled_from is not None) and not isinstance(
             steps[0], Undo
         ):
             steps = self._admit(steps)
-        in_transaction = open_transactions() > self._outer_transactions
+        in_transaction = self._broker.open_transactions() > self._outer_transactions
         if self._pending:
             self._may_go_on &= not in_transaction
             self._hand_in(self._pending, steps)
@@ -313,7 +311,7 @@ class Executor(Runner):
     def _hand_in(self, pending: Publish, steps: Sequence[Step[Any]]) -> None:
         """The pending result's delivery will execute the next step, so it carries that step's settings."""
         self._environment.report.upcoming = self._describe(steps, 0)
-        if len(steps) == 1 and steps[0].settings is not NO_SETTINGS:
+        if len(steps) == 1 and steps[0].settings.given:
             pending.result = SaveStep(
                 self.request.run, pending.result.body, steps[0].settings, pending.result.timing
             )
@@ -379,7 +377,7 @@ class Executor(Runner):
         """Returns only if the result is pending, for the workflow to go on with."""
         step, delivery = steps[index], self._environment.report
         delivery.step = report = self._describe(steps, index)
-        if step.settings:
+        if step.settings.given:
             requested = self._cursor.history.own.call_type == STEP_CONFIG
             if instead := obey_settings(step.settings, report, delivery, requested=requested):
                 if not (isinstance(instead, Ask) and self._commit(instead)):
@@ -507,7 +505,3 @@ def obey_settings(
     if decision.action is Action.WARN:
         delivery.warnings.append(f"{decision.explain(step.name)} It executes all the same.")
     return Ask(step, settings) if decision.action is Action.ASK else None
-
-
-def open_transactions() -> int:
-    return sum(len(connection.atomic_blocks) for connection in connections.all(initialized_only=True))

@@ -53,16 +53,20 @@ def log(reports: Sequence[Report]) -> Sequence[Report]:
             log_delivery(report)
     if has_receivers():
         return reports
-    return [report for report in reports if isinstance(report, RunEnded) and is_task(report.run.url)]
+    return [report for report in reports if isinstance(report, RunEnded) and _ends_task(report)]
 
 
 def send(reports: Sequence[Report]) -> None:
     for report in reports:
-        if isinstance(report, RunEnded) and is_task(report.run.url):
+        if isinstance(report, RunEnded) and _ends_task(report):
             task_ended.send_robust(None, ending=report)
     for report in reports if has_receivers() else ():
         for signal, arguments in _signals(report):
             signal.send_robust(None, **arguments)
+
+
+def _ends_task(ending: RunEnded) -> bool:
+    return (not ending.request or ending.request.is_end_heard) and is_task(ending.run.url)
 
 
 def has_receivers() -> bool:

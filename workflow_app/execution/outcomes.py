@@ -1,6 +1,6 @@
 """The ways in which a pass can end. Each tells the broker its part, and gives the answer."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from .broker import Publisher
 from .steps.base import Attempt, RemoteStep, Step
 
 
-class Outcome(ABC):
+class Outcome:
     @abstractmethod
     def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer: ...
 

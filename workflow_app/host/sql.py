@@ -5,10 +5,10 @@ batch of rows is one JSON parameter, so a statement's text is constant and SQLit
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from operator import itemgetter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -83,20 +83,18 @@ class Columns:
             values["_state"].__dict__ = {"db": alias, "adding": False}
         return instances
 
-    def write(self, instances: Iterable[models.Model], database: Any) -> list[dict[str, Any]]:
-        names, pick = self.names, itemgetter(*self.names)
-        rows = [dict(zip(names, values, strict=True)) for values in map(pick, map(vars, instances))]
+    def write(self, instances: Sequence[models.Model], database: Any) -> dict[str, Sequence[Any]]:
+        """By column. Most columns of a batch have the same value in each row, and then hold only that."""
+        table = zip(*map(itemgetter(*self.names), map(vars, instances)), strict=True)
+        written: dict[str, Sequence[Any]] = {
+            name: values[:1] if values.count(values[0]) == len(values) else values
+            for name, values in zip(self.names, table, strict=True)
+        }
         for field in self._texts:
-            name, last, text = field.attname, rows, ""
-            for values in rows:
-                # The rows of a batch mostly share their settings and headers.
-                if values[name] is not last:
-                    last, text = values[name], field.get_prep_value(values[name])
-                values[name] = text
+            written[field.attname] = list(map(field.get_prep_value, written[field.attname]))
         for name in self._times if database.vendor != "postgresql" else ():
-            for values in rows:
-                values[name] = values[name] and database.ops.adapt_datetimefield_value(values[name])
-        return rows
+            written[name] = list(map(database.ops.adapt_datetimefield_value, written[name]))
+        return written
 
 
 columns = cache(Columns)
@@ -153,7 +151,7 @@ class SQL:
             self._write(statement + " ON CONFLICT DO NOTHING" * if_absent, given, rows)
             return
         if self.vendor == "postgresql":
-            pks = self.read(f"{statement} RETURNING id", to_json(given.write(rows, self._database)))
+            pks = self.read(f"{statement} RETURNING id", *self._documents(given, rows))
         elif self.vendor == "sqlite":
             # The transaction is the only writer, so its ids are consecutive.
             self._write(statement, given, rows)
@@ -161,8 +159,8 @@ class SQL:
             pks = [(pk,) for pk in range(last - len(rows) + 1, last + 1)]
         else:
             pks = []
-            for values in given.write(rows, self._database):
-                self.execute(statement, *values.values())
+            for row in rows:
+                self._write(statement, given, [row])
                 pks += self.read("SELECT LAST_INSERT_ID()")
         for row, (pk,) in zip(rows, pks, strict=True):
             vars(row)["id"] = pk
@@ -213,16 +211,21 @@ class SQL:
         if not self._unsent:
             return
         unsent, parameters, self._unsent, self._parameters = self._unsent, self._parameters, [], []
-        with self._database.cursor() as cursor:
-            statements = [statement for statement, _ in unsent]
-            if getattr(self._database, "prepares_statements", False):
-                statements = _as_prepared(statements, cursor)
-            cursor.execute(";".join(statements), parameters)
-            results = cursor.cursor
-            for _, receive in unsent:
-                if receive:
-                    receive(results.fetchall())
-                results.nextset()
+        statements, cursor = [statement for statement, _ in unsent], self._cursor
+        if getattr(self._database, "prepares_statements", False):
+            statements = _as_prepared(statements, cursor)
+        cursor.execute(";".join(statements), parameters)
+        while unsent and not unsent[-1][1]:
+            unsent.pop()
+        for index, (_, receive) in enumerate(unsent):
+            if index:
+                cursor.cursor.nextset()
+            if receive:
+                receive(cursor.cursor.fetchall())
+
+    @cached_property
+    def _cursor(self) -> Any:
+        return self._database.cursor()
 
     def _add(self, statement: str, parameters: Sequence[Any], receive: Receiver | None = None) -> None:
         values = []
@@ -246,12 +249,24 @@ class SQL:
                 receive(cursor.fetchall())
 
     def _write(self, statement: str, given: Columns, rows: Sequence[M]) -> None:
-        table = given.write(rows, self._database)
         if self.vendor == "postgresql":
-            self.execute(statement, to_json(table))
+            self.execute(statement, *self._documents(given, rows))
             return
+        table = [
+            values * (len(rows) // len(values))
+            for values in map(list, given.write(rows, self._database).values())
+        ]
         with self._database.cursor() as cursor:
-            cursor.executemany(statement, list(map(tuple, map(dict.values, table))))
+            cursor.executemany(statement, list(zip(*table, strict=True)))
+
+    def _documents(self, given: Columns, rows: Sequence[M]) -> tuple[str, str]:
+        """What all the rows have in common, and what each of them adds."""
+        written = given.write(rows, self._database)
+        common = {name: values[0] for name, values in written.items() if len(values) == 1}
+        if not (names := [name for name in written if name not in common]):
+            return to_json(common), str([{}] * len(rows))
+        table = zip(*map(written.__getitem__, names), strict=True)
+        return to_json(common), to_json([dict(zip(names, values, strict=True)) for values in table])
 
 
 def given_rows(vendor: str, **types: str) -> str:
@@ -317,5 +332,5 @@ def _update(vendor: str, model: type[models.Model], names: tuple[str, ...]) -> t
 
 
 def _batch(given: Columns) -> str:
-    types = {field.attname: field.cast_db_type(connection()) for field in given.fields}
-    return given_rows("postgresql", **types)
+    common = f"json_populate_record(NULL::{given.model._meta.db_table}, %s)"
+    return f"SELECT {', '.join(given.quoted())} FROM json_populate_recordset({common}, %s)"

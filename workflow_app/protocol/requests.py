@@ -53,6 +53,8 @@ class Request:
     can_be_handed_back: bool = False
     # For a task: its attempts, with this one as the last
     attempts: Sequence[dict[str, Any]] = ()
+    # Of a task: whether anyone is to hear that this delivery has ended it well
+    is_end_heard: bool = True
 
     @property
     def url(self) -> str:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from . import headers as h
@@ -137,30 +137,30 @@ class StepSettings:
                 retries.parse_expression(self.retry_delay)
 
     def __bool__(self) -> bool:
-        return self is not NO_SETTINGS and bool(self.given)
+        return bool(self.given)
 
     def __str__(self) -> str:
         given = {**self.given, "flow_control": " and ".join(map(str, self.flow_controls))}
         return ", ".join(f"{name}={given[name]}" for name in self.given) or "nothing"
 
-    @property
+    @cached_property
     def given(self) -> dict[str, Any]:
         """The fields that are set. Inheriting, comparing and storing go by this, not by a list."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name in self.__match_args__ if (value := getattr(self, name)) is not None}
 
-    @property
+    @cached_property
     def flow_controls(self) -> Sequence[FlowControl]:
         return (self.flow_control,) if isinstance(self.flow_control, FlowControl) else self.flow_control or ()
 
-    @property
+    @cached_property
     def timeout_seconds(self) -> float | None:
         return None if self.timeout is None else to_seconds(self.timeout)
 
-    @property
+    @cached_property
     def flow_keys(self) -> list[str]:
         return [limits.key for limits in self.flow_controls]
 
-    @property
+    @cached_property
     def flow_key(self) -> str:
         return self.flow_controls[0].key if self.flow_control else ""
 

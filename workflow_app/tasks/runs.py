@@ -3,6 +3,7 @@
 The engine notes the attempts, when it claims and settles the run's first message.
 """
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
@@ -12,6 +13,7 @@ from typing import Any
 
 from django.conf import settings
 from django.db.models import OuterRef, Subquery
+from django.dispatch import Signal
 
 from ..client import Client
 from ..codecs import chain, encryption
@@ -62,11 +64,13 @@ class TaskWorkflow(WorkflowView):
 
 
 def _attempt(call: Call, context: WorkflowContext) -> Any:
-    task, request = call.task, context._request
-    result = _describe(call, TaskResultStatus.RUNNING, request.run.created_ms, request.attempts)
-    signals.task_started.send(_backend_class(call), task_result=result)
-    given = [TaskContext(task_result=result)] if task.takes_context else []
-    returned = task.func(*given, *result.args, **result.kwargs)
+    task, request, arguments = call.task, context._request, call.args
+    if task.takes_context or _is_heard(signals.task_started, signals.log_task_started):
+        result = _describe(call, TaskResultStatus.RUNNING, request.run.created_ms, request.attempts)
+        signals.task_started.send(type(task.get_backend()), task_result=result)
+        arguments = [TaskContext(task_result=result), *arguments] if task.takes_context else arguments
+    request.is_end_heard = _is_heard(signals.task_finished, signals.log_task_finished)
+    returned = task.func(*arguments, **call.kwargs)
     if isawaitable(returned):
         returned = awaiting.wait_for(returned, current_stop.get() or Stop())
     try:
@@ -83,7 +87,9 @@ def send_finished(ending: RunEnded) -> None:
             request.url[request.url.index(targets.TASKS) :], request.history.first.data, run.run_id
         )
         result = _describe(call, TaskResultStatus.SUCCESSFUL, run.created_ms, request.attempts, ending.at)
-        signals.task_finished.send(_backend_class(call), task_result=_returning(result, ending.result))
+        signals.task_finished.send(
+            type(call.task.get_backend()), task_result=_returning(result, ending.result)
+        )
         return
     with suppress(TaskResultDoesNotExist):
         result = load_result(run.run_id)
@@ -144,8 +150,10 @@ def _read_call(path: str, payload: bytes, run_id: str) -> Call:
     return Call.read(targets.task_name(path), chain.read(payload, "The payload", "payload"), run_id)
 
 
-def _backend_class(call: Call) -> type:
-    return type(call.task.get_backend())
+def _is_heard(signal: Signal, log_line: object) -> bool:
+    """Django's own receiver is always connected, but it only writes a line that few projects log."""
+    only_logs = len(signal.receivers) == 1 and signal.receivers[0][0][0] == id(log_line)
+    return not only_logs or signals.logger.isEnabledFor(logging.INFO)
 
 
 def _describe(

@@ -105,6 +105,9 @@ class Delivered:
 class Turn(Protocol):
     """The thread of a worker that lets a call of the workflow go on from one delivery to the next."""
 
+    def is_connected(self) -> bool:
+        """Whether the thread has a connection object, without which it can have no transaction."""
+
     def end_step(self, result: SaveStep | None) -> bool: ...
 
     def commit(self, delivered: Delivered) -> Claim | None:
@@ -123,6 +126,9 @@ class Buffer(Engine):
         self.commands: list[Buffered] = []
         # Under DEBUG, a workflow that keeps state outside its results fails on a laptop first.
         self.goes_on = turn is not None and not (conf.ALWAYS_REPLAY or settings.DEBUG)
+
+    def open_transactions(self) -> int:
+        return super().open_transactions() if not self._turn or self._turn.is_connected() else 0
 
     def end_step(self, result: SaveStep | None) -> bool:
         return self._turn is not None and self._turn.end_step(result)

@@ -118,7 +118,7 @@ class Worker:
         if wakeups.has_hints():
             threading.Thread(target=self._listen, args=(stopped,), daemon=True).start()
         try:
-            with own_connection(prepares=True):
+            with own_connection(prepares=True), conf.cached():
                 self._loop()
                 with suppress(Error), writing():
                     self.dispatcher.leases.retire()

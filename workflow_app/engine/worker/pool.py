@@ -82,6 +82,9 @@ class Turn:
         current_stop.set(self.stop)
         return self.session.run(carry, self.claim, deliver, self._begin_step, self)
 
+    def is_connected(self) -> bool:
+        return bool(self.session.databases)
+
     def _begin_step(self, started: StepStarted) -> None:
         self.started, self._shares_connections = started, bool(self.session.databases)
 

@@ -1,6 +1,6 @@
 """What every step kind has, and the two ways in which a step gets its result."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -49,7 +49,7 @@ class Attempt:
         return StepAddress(step.number, step.name, step.kind, step.group_size)
 
 
-class Step(ABC, Generic[T_co]):
+class Step(Generic[T_co]):
     kind: str
     settings: StepSettings = NO_SETTINGS
     # When its message is due
@@ -68,7 +68,8 @@ class Step(ABC, Generic[T_co]):
 
     def check_features(self) -> None:
         """Raise ``UnsupportedFeature`` if the broker lacks what it needs. None of its group has begun yet."""
-        self.settings = usable(self.settings)
+        if self.settings.given:
+            self.settings = usable(self.settings)
 
     def contender(self, attempt: Attempt) -> Contender:
         """The step as a member of a race. Only the kinds that can be withdrawn have this."""

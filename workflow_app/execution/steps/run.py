@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ...codecs import chain, encryption
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 T = TypeVar("T")
+
+_PLAIN = {type(None), bool, int, float, str, list, dict}
 
 Catch = type[Exception] | tuple[type[Exception], ...]
 
@@ -68,16 +71,20 @@ class Run(LocalStep[T]):
         self.function = function
         self.returns = returns
         self.atomic = atomic
-        self.catch = _exception_types(name, catch)
+        self.catch = () if catch == () else _exception_types(name, catch)
         self.catch_exhausted = catch_exhausted
-        self.settings = settings or NO_SETTINGS
+        self.settings = NO_SETTINGS if settings is None else settings
         if options or timeout is not None:
             self.settings = StepSettings(timeout=timeout, **options).over(self.settings)
 
     def perform(self, attempt: Attempt) -> str | None:
         attempt.stop.start(attempt.request.configuration.timeout_seconds)
         try:
-            out = self._in_time(attempt)
+            try:
+                out = self._once(attempt, partial(self._call, attempt))
+            except (Exception, asyncio.CancelledError):
+                attempt.stop.check_time()  # the timeout may be what caused it
+                raise
         except BaseException as error:
             if not self._records(type(error), attempt):
                 raise
@@ -100,13 +107,6 @@ class Run(LocalStep[T]):
             is_last = attempt.request.has_no_retry_left(self.settings.retries)
             return is_last or issubclass(error, NonRetryableError)
         return error is Canceling
-
-    def _in_time(self, attempt: Attempt) -> str:
-        try:
-            return self._once(attempt, lambda: self._call(attempt))
-        except (Exception, asyncio.CancelledError):
-            attempt.stop.check_time()  # the timeout may be what caused it
-            raise
 
     def _once(self, attempt: Attempt, function: Callable[[], str]) -> str:
         if not self.atomic:
@@ -132,34 +132,37 @@ class Run(LocalStep[T]):
         if attempt.request.cut_off:
             raise _as_exception(attempt.request.cut_off)
         attempt.stop.check_time()
-        return around.step(self.name, lambda: self._result(attempt))
+        return around.step(self.name, partial(self._result, attempt))
 
     def _result(self, attempt: Attempt) -> str:
         value = self.function()
-        if inspect.isawaitable(value):
-            value = self._await(value, attempt)
+        if type(value) not in _PLAIN:
+            value = self._awaited(value, attempt)
         attempt.raise_if_stopped()
         attempt.stop.check_time()
+        text = chain.to_json(value, f"The result of step {self.name!r}", self.returns)
+        return chain.wrap(results.write_value(text).encode(), "step").decode()
+
+    def _awaited(self, value: object, attempt: Attempt) -> object:
+        if inspect.isawaitable(value) and self.atomic:
+            _close(value)
+            raise UsageError(
+                f"Step {self.name!r} is async, so it cannot be atomic=True: transactions are blocking. "
+                "Make its writes in a blocking step of their own."
+            )
+        if inspect.isawaitable(value):
+            value = awaiting.wait_for(value, attempt.stop)
         if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
             _close(value)
             raise UsageError(
                 f"Step {self.name!r} returned a {type(value).__name__}, so its code never ran. "
                 "A step must be a plain function or an `async def`, with no `yield` and no `await` missing."
             )
-        text = chain.to_json(value, f"The result of step {self.name!r}", self.returns)
-        return chain.wrap(results.write_value(text).encode(), "step").decode()
-
-    def _await(self, value: Awaitable[object], attempt: Attempt) -> object:
-        if self.atomic:
-            _close(value)
-            raise UsageError(
-                f"Step {self.name!r} is async, so it cannot be atomic=True: transactions are blocking. "
-                "Make its writes in a blocking step of their own."
-            )
-        return awaiting.wait_for(value, attempt.stop)
+        return value
 
     def read(self, entry: StepEntry) -> T:
-        return cast(T, read_result(entry, self.returns))
+        value: T = read_result(entry, self.returns)
+        return value
 
 
 def read_result(entry: StepEntry, returns: Any) -> Any:
