@@ -131,11 +131,20 @@ class SQL:
             self.send()
         return rows
 
-    def read(self, statement: str, *parameters: Any) -> list[Any]:
+    def read(self, statement: str, *parameters: Any, later: bool = False) -> list[Any]:
         table: list[Any] = []
         self._add(statement, parameters, table.extend)
-        self.send()
+        if not later:
+            self.send()
         return table
+
+    def returning(self, model: type[M], statement: str, *parameters: Any) -> list[M]:
+        """The instances that an UPDATE leaves, on PostgreSQL."""
+        returned = f"{statement} RETURNING {model._meta.db_table}.*"
+        table = self.read(
+            f"WITH changed AS ({returned}) {_select(self.vendor, model, (), 'changed')}", *parameters
+        )
+        return columns(model, ()).read(table, self._database)
 
     def execute(self, statement: str, *parameters: Any, later: bool = False) -> None:
         self._add(statement, parameters)
@@ -307,8 +316,8 @@ def _in_dialect(statement: str, vendor: str) -> str:
 
 
 @cache
-def _select(vendor: str, model: type[models.Model], only: tuple[str, ...]) -> str:
-    return f"SELECT {', '.join(columns(model, only).quoted())} FROM {model._meta.db_table}"
+def _select(vendor: str, model: type[models.Model], only: tuple[str, ...], source: str = "") -> str:
+    return f"SELECT {', '.join(columns(model, only).quoted())} FROM {source or model._meta.db_table}"
 
 
 @cache

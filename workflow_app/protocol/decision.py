@@ -1,7 +1,9 @@
 """Whether a step with settings may execute in the delivery at hand."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
+from functools import lru_cache
+from typing import Any
 
 from .settings import DEFAULT_QUEUE, StepSettings
 
@@ -44,6 +46,23 @@ class Decision:
         )
 
 
+@lru_cache(maxsize=1024)
+def describe(decision: Decision) -> dict[str, Any]:
+    """As it is recorded."""
+    wanted, effective = (
+        {name: value for name, value in asdict(settings).items() if value is not None}
+        for settings in (decision.wanted, decision.effective)
+    )
+    return {
+        "wanted": wanted,
+        "effective": effective,
+        "marker": decision.marker,
+        "differing": ",".join(decision.differing),
+        "action": decision.action.value,
+        "route": decision.route.value,
+    }
+
+
 def differences(wanted: StepSettings, effective: StepSettings) -> tuple[str, ...]:
     """The fields that the step sets and the delivery lacks."""
     # A broker may apply retries without reporting them.
@@ -51,6 +70,7 @@ def differences(wanted: StepSettings, effective: StepSettings) -> tuple[str, ...
     return tuple(name for name, value in wanted.given.items() if applied.get(name) != value)
 
 
+@lru_cache(maxsize=1024)
 def decide(
     wanted: StepSettings,
     effective: StepSettings,

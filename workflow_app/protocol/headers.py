@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from .errors import BadArgument
@@ -69,6 +69,11 @@ STEP_ID = "upstash-workflow-stepid"
 STEP_NAME = "upstash-workflow-stepname"
 STEP_TYPE = "upstash-workflow-steptype"
 
+REDACTED = "[redacted]"
+SECRET_NAME = re.compile(
+    "api|auth|cookie|credential|csrf|hmac|jwt|key|pass|secret|session|sign|token", re.IGNORECASE
+)
+
 _TRANSPORT = frozenset(
     {
         *("accept-encoding", "connection", "content-length", "expect", "host", "keep-alive", "te"),
@@ -130,6 +135,14 @@ def users_own(headers: Headers) -> Headers:
         name: value
         for name, value in headers.items()
         if name in CDN_CREDENTIALS or (name not in _TRANSPORT and not name.startswith(_TRANSPORT_PREFIXES))
+    }
+
+
+def redact_headers(headers: dict[str, Any]) -> dict[str, Any]:
+    """Values may be text or, as in the broker's JSON, lists of it."""
+    return {
+        name: ([REDACTED] if isinstance(value, list) else REDACTED) if SECRET_NAME.search(name) else value
+        for name, value in headers.items()
     }
 
 

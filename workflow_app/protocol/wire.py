@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from django.utils.datastructures import CaseInsensitiveMapping
@@ -14,7 +15,7 @@ from .answers import MAX_ERROR_LENGTH, NON_RETRYABLE, REJECTED, Answer, ErrorDet
 from .history import CALL, from_base64, to_base64
 from .messages import RunAddress, StepAddress
 from .requests import Kind, Request
-from .settings import read_configuration, settings_headers
+from .settings import StepSettings, read_configuration, settings_headers, store_settings
 
 _ANSWER_HEADERS = {
     h.CONTENT_TYPE: h.JSON,
@@ -85,6 +86,13 @@ def label_header(labels: list[str]) -> h.Headers:
 
 def depth_header(depth: int) -> h.Headers:
     return {h.INVOKE_COUNT: str(depth)} if depth else {}
+
+
+@lru_cache(maxsize=1024)
+def kept_headers(settings: StepSettings, marker: bool, depth: int, step: StepAddress | None) -> h.Headers:
+    """What a delivery's record keeps. With its columns and the run's own headers, a replay needs no more."""
+    stored = store_settings(settings, as_reported=True)
+    return {**stored, **marker_header(marker), **depth_header(depth), **called_step_headers(step)}
 
 
 def read_depth(headers: h.Headers) -> int:

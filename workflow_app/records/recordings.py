@@ -36,7 +36,7 @@ from ..protocol.names import full_run_id
 from ..protocol.reports import RunState
 from ..protocol.requests import Kind, Request
 from ..protocol.results import is_failure
-from .redaction import REDACTED, redact_entry, redact_headers, redact_output, with_output
+from .redaction import redact_entry, redact_output, with_output
 
 T = TypeVar("T")
 
@@ -136,9 +136,9 @@ class Recording:
         if self.headers is None and not supplied:
             return "The run's headers are not recorded yet. Supply them with --header."
         headers = {**(self.headers or {}), **supplied}
-        if names := sorted(name for name, value in headers.items() if value == REDACTED):
+        if names := sorted(name for name, value in headers.items() if value == h.REDACTED):
             return f"The records do not keep the header {', '.join(names)}. Supply it with --header."
-        return "The records do not keep a secret in the run's URL." if REDACTED in self.path else ""
+        return "The records do not keep a secret in the run's URL." if h.REDACTED in self.path else ""
 
 
 def load_run(run_id: str) -> Recording:
@@ -243,7 +243,7 @@ def _ask_engine(records: list[WorkflowRun]) -> Iterator[dict[str, Any] | None]:
         run = runs.get((record.run_id, record.created_ms or 0))
         if run and (entries := load_entries(run)):
             # The records learn a run's headers only from its first delivery.
-            yield {"entries": entries, "headers": redact_headers(h.users_own(run.headers))}
+            yield {"entries": entries, "headers": h.redact_headers(h.users_own(run.headers))}
         else:
             yield None
 

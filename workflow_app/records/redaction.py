@@ -6,14 +6,10 @@ from typing import Any
 
 from ..execution.listings import RunLog, StepLog
 from ..protocol import history, values
+from ..protocol.headers import REDACTED, SECRET_NAME, redact_headers
 from ..protocol.history import CALL, CREATE_WEBHOOK, NOTIFY, WAIT_FOR_WEBHOOK, Entry, StepEntry, to_base64
 from ..protocol.results import read_request
 
-REDACTED = "[redacted]"
-
-_SECRET = re.compile(
-    "api|auth|cookie|credential|csrf|hmac|jwt|key|pass|secret|session|sign|token", re.IGNORECASE
-)
 _URL_LOGIN = re.compile(r"(?<=://)[^/?#]*@")
 _URL_PARAMETER = re.compile(r"(?<=[?&])([^=&]+)=[^&]*")
 # A workflow may pass a webhook's URL on, so it can be in any value or error, also of another run.
@@ -22,17 +18,9 @@ _WEBHOOK_URL = r"(?<=/workflows/hooks/)[^\s\"'<>?#]+"
 _REDACTED_AS = {CALL: CALL, WAIT_FOR_WEBHOOK: CALL, CREATE_WEBHOOK: CREATE_WEBHOOK, NOTIFY: NOTIFY}
 
 
-def redact_headers(headers: dict[str, Any]) -> dict[str, Any]:
-    """Values may be text or, as in the broker's JSON, lists of it."""
-    return {
-        name: ([REDACTED] if isinstance(value, list) else REDACTED) if _SECRET.search(name) else value
-        for name, value in headers.items()
-    }
-
-
 def redact_url(url: str) -> str:
     def redact(match: re.Match[str]) -> str:
-        return f"{match[1]}={REDACTED}" if _SECRET.search(match[1]) else match[0]
+        return f"{match[1]}={REDACTED}" if SECRET_NAME.search(match[1]) else match[0]
 
     return _URL_PARAMETER.sub(redact, _URL_LOGIN.sub("", url))
 

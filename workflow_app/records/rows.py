@@ -2,8 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
-from functools import lru_cache
 from typing import Any
 
 from ..codecs import chain
@@ -11,15 +9,12 @@ from ..exceptions import InvalidValue
 from ..host.sql import build
 from ..models import Delivery, RecordedEntry, StepConfigDecision, WorkflowRun
 from ..models.records import to_datetime
-from ..protocol import headers as h
 from ..protocol import values, wire
-from ..protocol.decision import Decision
+from ..protocol.decision import Decision, describe
 from ..protocol.history import CALL, INVOKE, MAP, WAIT, WAIT_FOR_WEBHOOK, History, StepEntry, from_base64
-from ..protocol.messages import StepAddress
 from ..protocol.reports import DeliveryReport, StepReport
 from ..protocol.requests import Kind
 from ..protocol.results import count_children, read_request
-from ..protocol.settings import StepSettings, store_settings
 from ..protocol.values import storable
 from .redaction import redact_callback, redact_entry, redact_step
 
@@ -33,7 +28,9 @@ def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | No
         message_id=storable(request.message_id)[:255],
         retried=min(request.retried, 2**31 - 1),
         history_length=request.history.length if request.history and kind is Kind.DELIVERY else 0,
-        headers=_kept_headers(request.configuration, request.marker, request.run.invoke_count, request.step),
+        headers=wire.kept_headers(
+            request.configuration, request.marker, request.run.invoke_count, request.step
+        ),
         step_number=step.number if step else None,
         step_name=storable(step.name) if step else "",
         status=answer.status,
@@ -51,36 +48,11 @@ def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | No
     return row
 
 
-@lru_cache(maxsize=1024)
-def _kept_headers(settings: StepSettings, marker: bool, depth: int, step: StepAddress | None) -> h.Headers:
-    """With the columns and the run's own headers, these are all that a replay needs."""
-    return {
-        **store_settings(settings, as_reported=True),
-        **wire.marker_header(marker),
-        **wire.depth_header(depth),
-        **wire.called_step_headers(step),
-    }
-
-
 def decision_row(delivery: Delivery, decision: Decision) -> StepConfigDecision:
+    step = {"step_number": delivery.step_number or 0, "step_name": delivery.step_name}
     return build(
-        StepConfigDecision,
-        run_id=delivery.run_id,
-        delivery_id=delivery.id,
-        step_number=delivery.step_number or 0,
-        step_name=delivery.step_name,
-        wanted=_settings_json(decision.wanted),
-        effective=_settings_json(decision.effective),
-        marker=decision.marker,
-        differing=",".join(decision.differing),
-        action=decision.action.value,
-        route=decision.route.value,
+        StepConfigDecision, run_id=delivery.run_id, delivery_id=delivery.id, **step, **describe(decision)
     )
-
-
-@lru_cache(maxsize=1024)
-def _settings_json(settings: StepSettings) -> dict[str, Any]:
-    return {name: value for name, value in asdict(settings).items() if value is not None}
 
 
 def entry_rows(run: WorkflowRun, history: History) -> list[RecordedEntry]:

@@ -24,7 +24,7 @@ from ..protocol.messages import RunAddress
 from ..protocol.reports import DeliveryReport, Report, RunEnded, RunQueued, StepStarted, StepState, address_of
 from ..protocol.requests import Kind, Request
 from ..protocol.values import storable
-from .redaction import redact_headers, redact_url
+from .redaction import redact_url
 from .rows import decision_row, delivery_row, entry_rows
 from .updates import RunUpdate, carry_over
 
@@ -311,7 +311,7 @@ def describe_start(record: WorkflowRun, request: Request) -> None:
     assert request.history
     record.first_message_id = request.history.first.message_id[:255] or None
     record.payload_json = _payload(request.history.first.data)
-    record.headers = redact_headers(h.users_own(request.headers))
+    record.headers = h.redact_headers(h.users_own(request.headers))
 
 
 def _payload(data: bytes) -> str:

@@ -8,10 +8,11 @@ from django.test.utils import CaptureQueriesContext
 
 from tests.support.crowds import add_ended_runs
 from tests.support.going_on import Turn
+from tests.tasks.declared import echo
 from workflow_app import FlowControl
 from workflow_app.engine.worker.delivery import carry
 from workflow_app.engine.worker.dispatcher import Dispatcher
-from workflow_app.models import Delivery, EngineBacklog, EngineLine, RunStep, StepConfigDecision
+from workflow_app.models import Delivery, EngineBacklog, EngineLine, EngineRun, RunStep, StepConfigDecision
 from workflow_app.views import deliver
 
 
@@ -28,7 +29,8 @@ def count(site):
 class Batches:
     """A worker with ``threads`` threads, one batch at a time."""
 
-    def __init__(self, threads):
+    def __init__(self, threads, turn=None):
+        self.turn = turn
         self._dispatcher, self._capacity = (
             Dispatcher(queues=["default"]),
             {"steps": threads, "calls": threads},
@@ -36,13 +38,13 @@ class Batches:
         self.claims = []
 
     def next(self):
-        outcomes = [carry(claim, deliver) for claim in self.claims]
+        outcomes = [carry(claim, deliver, turn=self.turn) for claim in self.claims]
         with CaptureQueriesContext(connection) as captured:
             self.claims = self._dispatcher.dispatch(outcomes, self._capacity).claims
         return statements(captured)
 
     def go_on(self):
-        """The statements with which all claims pass a checkpoint."""
+        """The statements with which all claims go on to their next step."""
         offers = []
         for claim in self.claims:
             carry(claim, deliver, turn=Turn(offers.append))
@@ -63,12 +65,13 @@ def statements(captured):
     return [sql for sql in sent if not sql.startswith(("SAVEPOINT", "RELEASE", "BEGIN", "COMMIT"))]
 
 
-def statements_of_checkpoints(site, count, runs):
-    site.client.trigger_many(count, [[5, None]] * runs)
+def statements_of_a_step(site, count, runs, key):
+    site.client.trigger_many(count, [[5, key]] * runs)
     batches = Batches(runs)
     batches.next()
+    batches.go_on()
     sent = batches.go_on()
-    assert [claim.message.position for claim in batches.claims] == [1] * runs
+    assert [claim.message.position for claim in batches.claims] == [2] * runs
     batches.finish()
     return sent
 
@@ -89,9 +92,27 @@ def test_a_batch_takes_as_many_statements_for_twenty_runs_as_for_one(site, count
     assert one == twenty == {"sqlite": 13, "postgresql": 6}[connection.vendor]
 
 
-def test_checkpoints_take_as_many_statements_for_twenty_runs_as_for_one(site, count):
-    one, twenty = (len(statements_of_checkpoints(site, count, runs)) for runs in (1, 20))
+@pytest.mark.parametrize("key", [None, "has-room"])
+def test_a_step_takes_as_many_statements_for_twenty_runs_as_for_one(site, count, key):
+    one, twenty = (len(statements_of_a_step(site, count, runs, key)) for runs in (1, 20))
     assert one == twenty == {"sqlite": 4, "postgresql": 1}[connection.vendor]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_statements_of_a_trigger_and_of_a_task(site, count, settings):
+    settings.TASKS = {"default": {"BACKEND": "workflow_app.tasks.WorkflowBackend"}}
+    for start in (lambda: site.client.trigger(count, [1, None], delay="1d"), echo.enqueue):
+        start()
+        with CaptureQueriesContext(connection) as captured:
+            start()
+        sent = [sql for sql in statements(captured) if "NOTIFY" not in sql.upper()]
+        assert len(sent) == {"sqlite": 4, "postgresql": 1}[connection.vendor]
+    for _ in range(58):
+        echo.enqueue()
+    batches = Batches(20, Turn(lambda delivered: None))
+    batches.next()
+    assert len(batches.next()) == {"sqlite": 18, "postgresql": 2}[connection.vendor]
+    assert len(batches.claims) == EngineRun.objects.filter(state="succeeded").count() == 20
 
 
 def test_quick_steps_are_all_recorded_in_the_end(site, count):

@@ -9,16 +9,17 @@ from dataclasses import dataclass, field
 
 from ...conf import conf
 from ...host.sql import SQL
-from ...models import EngineMessage, EngineRun
+from ...models import EngineLine, EngineMessage, EngineRun
 from ...protocol.history import History
 from ...protocol.reports import DeliveryReport, StepStarted
+from ..store import lines as queries
 from ..store import messages, runs
 from ..store.formats import new_id
 from ..store.histories import HistoryCache
 from ..store.transaction import Transaction
 from . import limits, lines, search
 from .lines import Line
-from .search import Found, Room
+from .search import Capacity, Found, Room
 
 State, Lane = EngineMessage.State, EngineMessage.Lane
 
@@ -58,6 +59,8 @@ class Claimer:
         self._process = f"{socket.gethostname()[:50]}:{os.getpid()}"
         self._behind_since: float | None = None
         self._reach = SHORT_REACH
+        # The line that the last claim left waiting, if it found no other and the line has no limits
+        self._only_line: EngineLine | None = None
 
     @property
     def is_behind(self) -> bool:
@@ -92,7 +95,19 @@ class Claimer:
         # Many lines that have just been held back may hide one behind them that could start.
         turned_away = sum(bool(key and line.row.id and not line.row.held_by) for line, key in moves)
         self._reach = LONG_REACH if turned_away > max(len(admission.admitted), 1) else SHORT_REACH
+        is_alone = len(waiting) == 1 and admission.admitted and not gates and room.scope is None
+        self._only_line = next((line.row for line in waiting if is_alone and not line.is_empty), None)
         return admission.admitted
+
+    def lease_more(self, sql: SQL, capacity: Capacity, now: float, after: str) -> list[EngineMessage]:
+        """Go on with the only line, in one statement of PostgreSQL. It takes none once anything else waits,
+        or while the message ``after`` exists."""
+        line = self._only_line
+        if not (line and line.lane == Lane.STEPS and (free := capacity.get(Lane.STEPS))):
+            return []
+        lease = (now + conf.LEASE, new_id(self._worker_id)[:-8], self._process, now)
+        paused = list(limits.pause_keys(line.queue, line.workflow))
+        return queries.lease_front(sql, line.name, free, lease, now, paused, after)
 
     def _sorts_first(self, found: Found, now: float) -> bool:
         if not found.is_behind:

@@ -1,10 +1,11 @@
 """The hot queries of lines, keys and their backlogs. A list is filled once its statement has been sent."""
 
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ...host.sql import SQL, given_rows, to_json
-from ...models import EngineBacklog, EngineKey, EngineLine
+from ...models import EngineBacklog, EngineKey, EngineLine, EngineMessage
 from .messages import MESSAGES, Scope, within
 
 LINES, BACKLOGS = EngineLine._meta.db_table, EngineBacklog._meta.db_table
@@ -16,6 +17,18 @@ _TOP_PRIORITY = (
     f"SELECT priority FROM {LINES} WHERE held_by = b.key AND lane = b.lane AND queue = b.queue"
     " ORDER BY priority DESC LIMIT 1"
 )
+_LANES = "lane IN ('steps', 'calls', 'suspects')"
+_LEASE_FRONT = f"""
+    UPDATE {MESSAGES} SET state = 'leased', due = %s, lease = %s || right(id, 8), worker = %s, claimed_at = %s
+    WHERE id = ANY(ARRAY(
+        SELECT id FROM {MESSAGES} WHERE state = 'queued' AND line = %s AND COALESCE(
+            (SELECT 1 FROM {MESSAGES} WHERE id = %s),
+            (SELECT 1 FROM {MESSAGES} WHERE state = 'ready' AND {_LANES} AND due <= %s LIMIT 1),
+            (SELECT 1 FROM {LINES} WHERE held_by = '' AND name <> %s LIMIT 1),
+            (SELECT 1 FROM {BACKLOGS} WHERE {_LANES} AND wake_at <= %s LIMIT 1),
+            (SELECT 1 FROM {EngineKey._meta.db_table} WHERE is_paused AND key IN %s LIMIT 1)
+        ) IS NULL ORDER BY due, id LIMIT %s FOR UPDATE SKIP LOCKED
+    ))"""
 
 
 class Place(NamedTuple):
@@ -61,6 +74,20 @@ def first(sql: SQL, place: Place, scope: Scope, count: int) -> list[EngineLine]:
     where, values = _lines_at(place, scope)
     clauses = f"WHERE {where} ORDER BY priority DESC, turn, since LIMIT %s"
     return sql.select(EngineLine, clauses, *values, count, later=True)
+
+
+def lease_front(
+    sql: SQL,
+    line: str,
+    count: int,
+    lease: tuple[float, str, str, float],
+    now: float,
+    keys: list[str],
+    after: str,
+) -> list[EngineMessage]:
+    """``lease`` is the expiry, the token's start, the worker and the time. ``keys`` must not be paused."""
+    leased = sql.returning(EngineMessage, _LEASE_FRONT, *lease, line, after, now, line, now, keys, count)
+    return sorted(leased, key=attrgetter("id"))
 
 
 def named(sql: SQL, names: list[str]) -> list[EngineLine]:

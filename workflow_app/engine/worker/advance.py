@@ -71,7 +71,7 @@ _ON_POSTGRESQL = f"""{_given("postgresql")}, ready AS ({_READY}), entries AS ({_
     messages AS ({_RENEW_MESSAGES} WHERE id = ANY(ARRAY(SELECT message FROM ready)))
     SELECT next_lease FROM ready"""
 _READY_ON_SQLITE = f"{_given('sqlite')} SELECT next_lease FROM ({_READY})"
-_WITH_READY = f"WITH ready AS MATERIALIZED ({given_rows('sqlite', **_BATCH)})"
+_WITH_READY = f"WITH ready AS ({given_rows('sqlite', **_BATCH)})"
 
 
 class Advancer:

@@ -4,10 +4,11 @@ import logging
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from django.db import OperationalError
+from django.db import DataError, Error, IntegrityError, OperationalError, ProgrammingError
 
 from ...conf import conf
 from ...execution import listeners
@@ -23,11 +24,13 @@ from ..queue.leases import Leases, new_worker_id
 from ..queue.search import Capacity, Room
 from ..runs import chores
 from ..runs.attempts import LOST, can_be_handed_back, hand_back, settle
+from ..runs.intake import GrowthLimit
 from ..store.histories import HistoryCache
 from ..store.messages import Scope
 from ..store.transaction import Busy, Transaction, begin
 from .advance import LONG_TURN, TURN, Advancer
 from .delivery import Deliver, Delivered, carry
+from .finish import can_finish, finish
 from .threads import in_new_context
 
 logger = logging.getLogger("workflow_app")
@@ -46,6 +49,8 @@ class Batch(NamedTuple):
     put_off: list[Delivered]
     # Recorded, and to be announced
     reports: list[Report]
+    # If not, there may be work that it had room for
+    has_searched: bool = True
 
 
 class Dispatcher:
@@ -77,7 +82,7 @@ class Dispatcher:
     def dispatch(self, delivered: Sequence[Delivered], capacity: Capacity) -> Batch:
         """Nothing changes if it raises, so the same deliveries can be offered again."""
         try:
-            return self._dispatch(delivered, capacity)
+            return self._finish(delivered, capacity) or self._dispatch(delivered, capacity)
         except BaseException as error:
             self._histories.clear()
             # It starts a child whose id is that of a trigger that has not committed yet.
@@ -113,6 +118,30 @@ class Dispatcher:
 
     def has_work(self) -> bool:
         return search.has_work(self._room({}, ()), clock.now())
+
+    def _finish(self, delivered: Sequence[Delivered], capacity: Capacity) -> Batch | None:
+        """End the runs and claim the next in one round trip, if they all went well."""
+        now, limit = clock.now(), GrowthLimit()
+        if not delivered or now >= self.leases.next_renewal or self.has_reports_due(now):
+            return None
+        if not all(can_finish(each, limit, now) for each in delivered):
+            return None
+        if not (sql := (transaction := Transaction(waits=False)).sql).alone():
+            return None
+        try:
+            answer, reports = finish(sql, delivered, now)
+            leased = self.claimer.lease_more(sql, capacity, now, delivered[0].claim.message.id)
+            sql.send()
+        except (DataError, IntegrityError, ProgrammingError, ValueError):
+            return None  # a transaction tells which part is at fault, and a record must not fail its run
+        if answer != [(True,)]:
+            return None
+        claimed = []
+        # The runs have ended all the same, and the next renewal gives the leases back.
+        with suppress(Error):
+            claimed = self._to_claims(transaction, leased)
+        self.claims = self.claims.difference([each.claim for each in delivered]).union(claimed)
+        return Batch(claimed, [], reports, has_searched=bool(claimed))
 
     def _dispatch(self, delivered: Sequence[Delivered], capacity: Capacity) -> Batch:
         with begin(waits=False) as transaction:
@@ -182,7 +211,10 @@ class Dispatcher:
                 if run := transaction.runs.get(claim.run.id):
                     self._histories.follow(run, claim.history, transaction.added_entries.get(run.id, ()))
             leased = self.claimer.lease(transaction, room, new, freed)
-            claimed = claims.to_claims(transaction, leased, self._histories)
+            return self._to_claims(transaction, leased)
+
+    def _to_claims(self, transaction: Transaction, leased: list[EngineMessage]) -> list[Claim]:
+        claimed = claims.to_claims(transaction, leased, self._histories)
         for claim in claimed:
             claim.can_be_handed_back = self._hands_back and can_be_handed_back(claim.message, transaction.now)
         return claimed

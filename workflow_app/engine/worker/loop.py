@@ -206,7 +206,7 @@ class Worker:
             for each in delivered:
                 self._settle_alone(each)
             return 0
-        if self.dispatcher.claimer.is_behind:
+        if self.dispatcher.claimer.is_behind or not batch.has_searched:
             return 0
         if batch.claims or len(batch.put_off) < len(delivered):
             return LINGER
