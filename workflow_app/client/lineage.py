@@ -69,9 +69,9 @@ def note_discarded(run: RunAddress) -> None:
     from_records(lambda: record.update(is_discarded=True))
 
 
-def successors(run_ids: Sequence[str], *, asks_engine: bool = True) -> dict[str, str]:
+def successors(run_ids: Sequence[str]) -> dict[str, str]:
     """For each id whose newest run was resumed or restarted, the id of the last run of that line."""
-    found = get_broker().successors(run_ids) if asks_engine else {}
+    found = get_broker().successors(run_ids)
     return found | (from_records(lambda: _recorded_successors(run_ids)) or {})
 
 

@@ -17,7 +17,7 @@ from django.db.models import QuerySet
 from ..conf import MEGABYTE, conf
 from ..exceptions import BrokerError
 from ..execution.broker import OutcomeUnknown, PartlyPublished, Published, broker_class, get_broker
-from ..execution.listings import EventOutcome, Woken, woken
+from ..execution.listings import EventOutcome, Woken
 from ..host import clock, database
 from ..host.database import after_commit, connection, in_callers_transaction, writing
 from ..host.targets import workflow_name
@@ -115,7 +115,7 @@ def send_event(event: Notify) -> Woken | None:
 def _notify(events: list[Notify]) -> Woken:
     [event] = events
     try:
-        found = woken(get_broker().notify(event))
+        found = get_broker().notify(event)
     except BrokerError as error:
         whom = f" to run {event.run_id}" if event.run_id else ""
         fate = "may not have been" if isinstance(error, OutcomeUnknown) else "was not"

@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from ..exceptions import BrokerError
 from ..execution import listeners
 from ..execution.broker import Broker, Published
-from ..execution.listings import FailedRun, FlowKey, Notified, RunFilter
+from ..execution.listings import FailedRun, FlowKey, RunFilter, Woken
 from ..host.database import DEADLOCK, after_commit, sqlstate
 from ..models import EngineRun
 from ..protocol import answers
@@ -77,7 +77,7 @@ class Engine(Broker):
 
         transact(carry_out)
 
-    def notify(self, command: Notify) -> list[Notified]:
+    def notify(self, command: Notify) -> Woken:
         event_id, data, run_id = command.event_id, command.data, command.run_id
         key = command.idempotency_key
         intake.check_size(data, "The event's data")

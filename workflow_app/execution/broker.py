@@ -20,7 +20,7 @@ from ..protocol.reports import DeliveryReport
 from ..protocol.requests import Request
 from ..protocol.schedules import Ticks
 from ..protocol.settings import StepSettings
-from .listings import FailedRun, FlowKey, Notified, Queue, RunFilter, RunLog, Waiter
+from .listings import FailedRun, FlowKey, Queue, RunFilter, RunLog, Waiter, Woken
 
 T = TypeVar("T", StepSettings, RunOptions)
 
@@ -89,8 +89,7 @@ class Publisher(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def notify(self, command: commands.Notify) -> list[Notified]:
-        """Returns who was woken."""
+    def notify(self, command: commands.Notify) -> Woken: ...
 
     @abstractmethod
     def history(self, run_id: str) -> list[Entry] | None:

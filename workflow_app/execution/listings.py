@@ -1,6 +1,6 @@
 """What a broker says about runs, events and limits, and how it is asked, as values."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any, Literal
@@ -210,58 +210,19 @@ class Waiter:
 class Woken(list[Waiter]):
     """The waiters that an event woke. ``errors`` says, by run id, why others could not be woken."""
 
-    def __init__(self) -> None:
+    def __init__(self, replies: Sequence[Json] = (), outcome: EventOutcome | None = None) -> None:
+        # In QStash's JSON, which is also how a history keeps them
+        self.replies = replies
         self.errors: dict[str, str] = {}
+        for reply in replies:
+            waiter = read_waiter(reply.get("waiter") or {})
+            run_id = reply.get("workflowRunId") or waiter.run_id
+            if reply.get("error"):
+                self.errors[run_id or "a run"] = str(reply["error"])
+            elif waiter.url:  # an event that was only kept for its run woke nobody
+                self.append(replace(waiter, run_id=run_id))
         # What became of the event, if that is known
-        self.outcome: EventOutcome | None = None
-
-
-@dataclass(frozen=True)
-class Notified:
-    """A waiter that an event woke or, with ``error``, could not wake."""
-
-    waiter: Waiter
-    message_id: str = ""
-    created_ms: int | None = None
-    error: str = ""
-    # As it came over HTTP, which is how the history has it
-    original: Json | None = field(default=None, repr=False, compare=False)
-
-
-class Nobody(list[Notified]):
-    """The reply of a broker that knows why an event woke nobody."""
-
-    def __init__(self, outcome: EventOutcome) -> None:
-        self.outcome = outcome
-
-
-def woken(replies: Iterable[Notified]) -> Woken:
-    """An event that was only kept for its run woke nobody."""
-    found = Woken()
-    for reply in replies:
-        if reply.error:
-            found.errors[reply.waiter.run_id or "a run"] = reply.error
-        elif reply.waiter.url:
-            found.append(reply.waiter)
-    found.outcome = "woke" if found else replies.outcome if isinstance(replies, Nobody) else None
-    return found
-
-
-def read_notified(item: Json) -> Notified:
-    waiter = read_waiter(item.get("waiter") or {})
-    waiter = replace(waiter, run_id=item.get("workflowRunId") or waiter.run_id)
-    return Notified(waiter, error=str(item.get("error") or ""), original=item)
-
-
-def write_notified(reply: Notified) -> Json:
-    if reply.original is not None:
-        return reply.original
-    return {
-        "waiter": write_waiter(reply.waiter),
-        "messageId": reply.message_id,
-        "workflowRunId": reply.waiter.run_id,
-        "workflowCreatedAt": reply.created_ms,
-    }
+        self.outcome: EventOutcome | None = "woke" if self else outcome
 
 
 def read_waiter(item: Json) -> Waiter:

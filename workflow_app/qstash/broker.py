@@ -14,7 +14,7 @@ from ..conf import conf
 from ..exceptions import BrokerError, ProtocolError
 from ..execution import listeners, listings
 from ..execution.broker import Broker, PartlyPublished, Published
-from ..execution.listings import FailedRun, FlowKey, Json, Notified, RunFilter, RunLog, Waiter
+from ..execution.listings import FailedRun, FlowKey, Json, RunFilter, RunLog, Waiter, Woken
 from ..host import clock
 from ..host.database import chunks
 from ..protocol import headers as h
@@ -90,17 +90,15 @@ class QStash(Broker):
         _, headers, body = encode.wait(command)
         self._home.request("POST", _path("wait", command.event_id), headers, body)
 
-    def notify(self, command: Notify) -> list[Notified]:
+    def notify(self, command: Notify) -> Woken:
         event_id, run_id = command.event_id, command.run_id
         path = _path("notify", run_id, event_id) if run_id else _path("notify", event_id)
-        replies = [
-            listings.read_notified(item)
-            for region in ([self._region_of(run_id)] if run_id else self._regions.values())
-            for item in listed(region.request("POST", path, body=command.data, once=True))
-        ]
-        for waiter_id, error in listings.woken(replies).errors.items():
+        regions = [self._region_of(run_id)] if run_id else self._regions.values()
+        replies = (region.request("POST", path, body=command.data, once=True) for region in regions)
+        woken = Woken([item for reply in replies for item in listed(reply)])
+        for waiter_id, error in woken.errors.items():
             logger.warning("%s", values.printable(f"Event {event_id!r} could not wake {waiter_id}: {error}"))
-        return replies
+        return woken
 
     def _region_of(self, run_id: str) -> Transport:
         """Where the run is live or has failed, or else where a new run would start."""

@@ -24,7 +24,7 @@ from ..conf import conf
 from ..exceptions import DivergenceError, UnknownWorkflow
 from ..execution.broker import Published, Publisher
 from ..execution.cursor import PATCH_PREFIX
-from ..execution.listings import Notified
+from ..execution.listings import Woken
 from ..execution.steps.base import Attempt, LocalStep, RemoteStep, Step
 from ..execution.steps.events import WaitStep
 from ..execution.steps.run import Run
@@ -92,10 +92,10 @@ class DryRun(Publisher):
             text = f"the run's continuation, with the payload {shorten(chain.opened(command.body.decode()))}"
         self.would_publish.append(text)
 
-    def notify(self, command: commands.Notify) -> list[Notified]:
+    def notify(self, command: commands.Notify) -> Woken:
         whom = f" for run {command.run_id}" if command.run_id else ""
         self.would_publish.append(f"event {command.event_id!r}{whom}")
-        return []
+        return Woken()
 
     def history(self, run_id: str) -> None:
         return None

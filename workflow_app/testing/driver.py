@@ -156,7 +156,7 @@ class Driver(InlineWorker):
         """Let time pass for ``Client.result``, which raises the awaited run's failure itself."""
         self.check_active()
         send_deferred()
-        run_id = lineage.successors([run_id], asks_engine=True).get(run_id, run_id)
+        run_id = lineage.successors([run_id]).get(run_id, run_id)
         runs = EngineRun.objects.filter(run_id=run_id)
         self._awaited = run_id
         try:

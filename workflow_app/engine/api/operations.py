@@ -18,7 +18,7 @@ from ...codecs import chain, encryption
 from ...conf import conf
 from ...exceptions import BrokerError
 from ...execution.broker import Feature, Published
-from ...execution.listings import FlowKey, Json, write_notified, write_waiter
+from ...execution.listings import FlowKey, Json, write_waiter
 from ...host import targets
 from ...host.machine_views import machine_view
 from ...models import EngineEntry, EngineMessage, EngineRun
@@ -165,8 +165,8 @@ def wait(request: HttpRequest, event_id: str) -> HttpResponse:
 
 def notify(request: HttpRequest, event_id: str, run_id: str | None = None) -> HttpResponse:
     whom = None if run_id is None else full_run_id(run_id)
-    replies = Engine().notify(Notify(check_event_id(event_id), _sealed_event(read_content(request)), whom))
-    return reply(list(map(write_notified, replies)), 201)
+    woken = Engine().notify(Notify(check_event_id(event_id), _sealed_event(read_content(request)), whom))
+    return reply(list(woken.replies), 201)
 
 
 def _sealed_event(data: bytes) -> bytes:

@@ -8,7 +8,7 @@ from django.urls import NoReverseMatch, get_script_prefix, reverse
 
 from ...conf import NO_BASE_URL, conf
 from ...exceptions import BrokerError
-from ...execution.listings import Json, Nobody, Notified, Waiter, moment
+from ...execution.listings import Json, Waiter, Woken, moment, write_waiter
 from ...models import EngineEvent, EngineMessage, EngineRun
 from ...protocol import values
 from ...protocol.answers import QUOTA_EXCEEDED
@@ -65,7 +65,7 @@ def time_out(transaction: Transaction, run: EngineRun, message: EngineMessage) -
     lifecycle.add_result(transaction, run, {**message.details, **ending})
 
 
-def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | None) -> list[Notified]:
+def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | None) -> Woken:
     woken, after = [], ""
     # By run: whether it has had the key
     repeats: dict[str, bool] = {}
@@ -82,20 +82,18 @@ def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | N
             if not repeats[run.id]:
                 woken.append(_wake(transaction, run, message, data))
         transaction.flush()
-    return woken or Nobody("duplicate" if any(repeats.values()) else "lost")
+    return Woken(woken, "duplicate" if any(repeats.values()) else "lost")
 
 
-def notify_run(
-    transaction: Transaction, run_id: str, event_id: str, data: bytes, key: str | None
-) -> list[Notified]:
+def notify_run(transaction: Transaction, run_id: str, event_id: str, data: bytes, key: str | None) -> Woken:
     """Wake one wait of the run, or keep the event for its next. The run need not have started yet."""
     run = generations.lock_by_id(transaction, run_id)
     if run and not run.is_open:
-        return Nobody("ended")
+        return Woken(outcome="ended")
     if _is_repeat(transaction, run_id, run, key):
-        return Nobody("duplicate")
+        return Woken(outcome="duplicate")
     if run and (waiting := messages.lock_waiters(transaction.sql, event_id, transaction.now, [run.id])):
-        return [_wake(transaction, run, waiting[0], data)]
+        return Woken([_wake(transaction, run, waiting[0], data)])
     owner = run.id if run else run_id
     kept = EngineEvent.objects.filter(owner=owner).exclude(event_id__startswith=KEY_PREFIX)
     if kept.count() >= MAX_KEPT_EVENTS:
@@ -106,7 +104,7 @@ def notify_run(
         transaction.change_run(run)  # for the same reason as in ``wait``
     else:
         transaction.follow_ups.append(partial(catch_up, run_id=run_id, event_id=event_id))
-    return Nobody("kept")
+    return Woken(outcome="kept")
 
 
 def catch_up(transaction: Transaction, run_id: str, event_id: str) -> None:
@@ -117,10 +115,11 @@ def catch_up(transaction: Transaction, run_id: str, event_id: str) -> None:
                 _wake(transaction, run, message, from_base64(event.data))
 
 
-def _wake(transaction: Transaction, run: EngineRun, message: EngineMessage, data: bytes) -> Notified:
+def _wake(transaction: Transaction, run: EngineRun, message: EngineMessage, data: bytes) -> Json:
     transaction.remove(message)
     message_id = lifecycle.add_result(transaction, run, {**message.details, "out": to_base64(data)})
-    return Notified(to_waiter(run, message), message_id, run.created_ms)
+    reply = {"waiter": write_waiter(to_waiter(run, message)), "messageId": message_id}
+    return {**reply, "workflowRunId": run.run_id, "workflowCreatedAt": run.created_ms}
 
 
 def to_waiter(run: EngineRun, message: EngineMessage) -> Waiter:

@@ -16,7 +16,7 @@ from ...protocol.messages import Timing
 from ...protocol.names import Key, check_event_id, full_run_id
 from ...protocol.results import read_event_data, read_request
 from ...protocol.wire import joined_headers
-from ..listings import Waiter, read_notified, woken, write_notified
+from ..listings import Waiter, Woken
 from .base import Attempt, LocalStep, RemoteStep
 
 T = TypeVar("T")
@@ -78,14 +78,13 @@ class Notify(LocalStep[list[Waiter]]):
     def perform(self, attempt: Attempt) -> str:
         attempt.report.subject = self.event_id
         data = chain.write_event(self.event_data, f"The event data of step {self.name!r}")
-        replies = attempt.broker.notify(commands.Notify(self.event_id, data, self.run_id))
-        written = list(map(write_notified, replies))
+        replies = attempt.broker.notify(commands.Notify(self.event_id, data, self.run_id)).replies
         return values.dumps(
-            {"eventId": self.event_id, "eventData": values.decode(data), "notifyResponse": written}
+            {"eventId": self.event_id, "eventData": values.decode(data), "notifyResponse": replies}
         )
 
     def read(self, entry: StepEntry) -> list[Waiter]:
-        return woken(map(read_notified, values.decode(entry.out).get("notifyResponse") or []))
+        return Woken(values.decode(entry.out).get("notifyResponse") or [])
 
 
 @dataclass(frozen=True)
