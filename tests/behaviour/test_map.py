@@ -1,7 +1,7 @@
 import pytest
 
 from workflow_app import steps
-from workflow_app.engine.runs import chores, maps
+from workflow_app.engine.runs import children
 from workflow_app.execution.steps import children as map_step
 from workflow_app.models import EngineMap, EngineMapItem, EngineMessage, EngineRun, RunStep
 
@@ -33,8 +33,8 @@ def states(run_id):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(maps, "BATCH_LENGTH", 2)
-    monkeypatch.setattr(chores, "MAX_LOCKED", 3)
+    monkeypatch.setattr(children, "BATCH_LENGTH", 2)
+    monkeypatch.setattr(children, "MAX_LOCKED", 3)
 
 
 @pytest.mark.parametrize("payloads", [[], [None], ["123", {"name": "Zoë 🎉\x00"}, False]])

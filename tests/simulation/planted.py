@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from workflow_app import StepSettings
 from workflow_app.engine.queue import claims, limits, lines
 from workflow_app.engine.queue.search import Room
-from workflow_app.engine.runs import attempts, generations, races, undoing
+from workflow_app.engine.runs import attempts, children, interruptions, successors
 from workflow_app.engine.store import messages
 from workflow_app.engine.worker import dispatcher
 from workflow_app.execution.saga import Saga
@@ -88,11 +88,11 @@ BUGS = [
         "_gates_of(line):",
         "_gates_of(line)[:1]:",
     ),
-    Bug("A child that loses its race goes on", races.decide, 'if "child" in plan', "if False"),
+    Bug("A child that loses its race goes on", children.decide_race, 'if "child" in plan', "if False"),
     Bug("A map ignores its parallelism", EngineMap.room.fget, "self.parallelism", "self.total"),
     Bug(
         "A generation drops the kept events",
-        generations.begin_next,
+        successors.begin_generation,
         "owner=run.id",
         "owner=last.id",
         st.just([s.Program([[s.Run()], [s.Sleep(3)], [s.Continue()], [s.Wait("paid", 8)]])]),
@@ -100,7 +100,7 @@ BUGS = [
     Bug("Undos execute in the order of their steps", Saga._execute, "reversed(undos)", "undos"),
     Bug(
         "A cancel undoes nothing",
-        undoing.cancel,
+        interruptions.cancel,
         "if force or",
         "if not force or",
         st.just([s.Program([[replace(FAILS, pause=3)]])]),

@@ -13,7 +13,7 @@ from django.db import connection, transaction
 from django.test import override_settings
 from django.urls import include, path
 
-from workflow_app.engine.runs import maps
+from workflow_app.engine.runs import children
 from workflow_app.host import clock
 from workflow_app.protocol import history
 from workflow_app.records import writer
@@ -54,7 +54,7 @@ def stage(journal, now, *, groups_are_large):
     with (
         override_settings(ROOT_URLCONF=_URLCONF, MIDDLEWARE=[], WORKFLOW={"LEASE": LEASE}),
         mock.patch.object(Actor, "journal", journal),
-        mock.patch.object(maps, "BATCH_LENGTH", 2),
+        mock.patch.object(children, "BATCH_LENGTH", 2),
         mock.patch.object(history, "LARGE_GROUP", 2 if groups_are_large else history.LARGE_GROUP),
         mock.patch.object(writer, "FEW", 1 if groups_are_large else writer.FEW),
         mock.patch.multiple(logging.getLogger("workflow_app"), handlers=[Listener(journal)], propagate=False),

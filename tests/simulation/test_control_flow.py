@@ -12,9 +12,9 @@ pytestmark = pytest.mark.django_db(transaction=True)
 NAP = s.Invoke(s.Program([[s.Sleep(40)]]))
 # By the function that a bug is planted in
 PROGRAMS = {
-    "decide": s.Program([s.Race([NAP, s.Sleep(3), s.Wait("paid", 8)])]),
+    "decide_race": s.Program([s.Race([NAP, s.Sleep(3), s.Wait("paid", 8)])]),
     "room": s.Program([s.Map([NAP, NAP, NAP], parallelism=2)]),
-    "begin_next": s.Program([[s.Run()], [s.Sleep(3)], [s.Continue()], [s.Wait("paid", 8)]]),
+    "begin_generation": s.Program([[s.Run()], [s.Sleep(3)], [s.Continue()], [s.Wait("paid", 8)]]),
 }
 
 

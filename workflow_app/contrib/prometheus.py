@@ -18,9 +18,9 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ..engine import listings
-from ..engine.worker import forks
+from ..engine.worker import safeguards
 from ..engine.worker.loop import Worker
-from ..engine.worker.silence import own_connection
+from ..engine.worker.safeguards import own_connection
 from ..engine.worker.supervisor import Supervisor
 from ..engine.worker.vitals import BUCKETS, Key
 from ..execution.listings import Queue
@@ -57,7 +57,7 @@ def _durations(counts: Counter[Key]) -> Metric:
 def _backlogs() -> list[Metric]:
     """Empty if the database fails, so that the other metrics are still served."""
     try:
-        forks.protect(connection())
+        safeguards.protect(connection())
         with own_connection():
             found, held = {each.name: each for each in listings.queues()}, listings.held()
     except Error:

@@ -36,7 +36,7 @@ from ..protocol.options import RunOptions
 from . import listings
 from .listings import live_pks, matching
 from .queue import limits, wakeups
-from .runs import chores, events, generations, intake, lifecycle, recovery, triggers, undoing
+from .runs import children, events, intake, interruptions, lifecycle, successors, triggers
 from .store.histories import load_entries
 from .store.transaction import Transaction, begin
 
@@ -100,7 +100,7 @@ class Engine(Broker):
         return transact(finish)
 
     def take_care(self, command: TakeCare) -> bool:
-        return undoing.take_care(command)
+        return interruptions.take_care(command)
 
     def webhook_url(self, run_id: str, event_id: str) -> str:
         return events.webhook_url(run_id, event_id)
@@ -115,13 +115,13 @@ class Engine(Broker):
         return retry_failed(failed.dlq_id, overrides, restart=restart)
 
     def rerun(self, run_id: str, step: str) -> RunAddress:
-        return transact(lambda transaction: recovery.rerun(transaction, run_id, step)).address
+        return transact(lambda transaction: successors.rerun(transaction, run_id, step)).address
 
     def discard(self, dlq_ids: Sequence[str]) -> int:
         def discard(transaction: Transaction) -> int:
             failed = _lock_failed(transaction, dlq_ids)
             for run in failed:
-                recovery.discard(transaction, run)
+                successors.discard(transaction, run)
             return len(failed)
 
         return transact(discard)
@@ -144,11 +144,11 @@ def cancel_live(runs: QuerySet[EngineRun], limit: int | None, *, force: bool = F
     def cancel(transaction: Transaction) -> int:
         transaction.lock(live_pks(runs, limit))
         for run in list(transaction.runs.values()):
-            generations.lock_newest(transaction, run)
+            successors.lock_newest(transaction, run)
         # Parents first, so that none is woken by its child only to be canceled.
         live = [run for run in reversed(transaction.runs.values()) if run.is_live]
         for run in live:
-            undoing.cancel(transaction, run, force=force)
+            interruptions.cancel(transaction, run, force=force)
         return len(live)
 
     return transact(cancel)
@@ -157,7 +157,7 @@ def cancel_live(runs: QuerySet[EngineRun], limit: int | None, *, force: bool = F
 def retry_failed(dlq_id: str, overrides: RunOptions, *, restart: bool) -> RunAddress:
     def retry(transaction: Transaction) -> EngineRun:
         for run in _lock_failed(transaction, [dlq_id]):
-            return (recovery.restart if restart else recovery.resume)(transaction, run, overrides)
+            return (successors.restart if restart else successors.resume)(transaction, run, overrides)
         raise BrokerError(f"No failed run has the id {dlq_id}. It may have been resumed.", 404)
 
     return transact(retry).address
@@ -176,7 +176,7 @@ def transact(operation: Callable[[Transaction], T]) -> T:
 def _transact(operation: Callable[[Transaction], T]) -> T:
     with begin() as transaction:
         result = operation(transaction)
-        chores.do(transaction)
+        children.do_chores(transaction)
     if transaction.has_work:
         after_commit(wakeups.send_hint)
     after_commit(partial(listeners.announce, transaction.reports))
@@ -232,7 +232,7 @@ def _sender(command: Publication) -> RunAddress | None:
 
 
 def _live(transaction: Transaction, sender: RunAddress) -> EngineRun:
-    if (run := transaction.live(sender.run_id)) and not generations.is_earlier(sender, run):
+    if (run := transaction.live(sender.run_id)) and not successors.is_earlier_generation(sender, run):
         return run
     raise BrokerError(f"Run {sender.run_id} is not live: it has ended, or was never started.", 400)
 

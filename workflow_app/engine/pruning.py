@@ -14,7 +14,7 @@ from ..models import EngineBacklog, EngineEntry, EngineEvent, EngineGuard, Engin
 from ..protocol.reports import RunState
 from .broker import Engine
 from .listings import batches, with_relatives
-from .runs import maps
+from .runs import children
 from .runs.lifecycle import DEDUPLICATION_WINDOW
 from .store.messages import count_leased
 
@@ -132,7 +132,7 @@ def _delete(runs: Sequence[EngineRun]) -> int:
         pks = list(lengths)
         EngineMessage.objects.filter(run__in=pks).delete()
         EngineEvent.objects.filter(owner__in=pks).delete()
-        maps.prune(pks)
+        children.prune_maps(pks)
         step = max(BATCH_ENTRIES // max([1, *lengths.values()]), 1)
         for some in chunks(pks, step):
             EngineEntry.objects.filter(run__in=some).delete()

@@ -21,7 +21,7 @@ from ...protocol.retries import DEFAULT_RETRIES, retry_delay
 from ...protocol.settings import load_settings
 from ...protocol.wire import answer_fields, write_answer
 from ..store.transaction import Chore, Transaction
-from . import deadlines, events, intake, lifecycle, undoing
+from . import events, intake, interruptions, lifecycle
 
 logger = logging.getLogger("workflow_app")
 
@@ -78,11 +78,12 @@ def _note_task_attempt(
 
 
 def _settle(transaction: Transaction, run: EngineRun, message: EngineMessage, delivered: Outcome) -> None:
-    if late := deadlines.missed(run, transaction.now):
+    if late := interruptions.missed_deadline(run, transaction.now):
         lifecycle.fail(transaction, run, late)
     if run.is_live and run.care == Care.STOPPING and message.kind != Kind.CHORE:
         transaction.reports += [delivered.report] if delivered.report else []
-        undoing.settle(transaction, run, message, (delivered.answer.ok and delivered.commands) or [])
+        commands = (delivered.answer.ok and delivered.commands) or []
+        interruptions.settle_canceled(transaction, run, message, commands)
         return
     if message.kind == Kind.SLOT:
         transaction.remove(message)
@@ -201,7 +202,7 @@ def _overruled(report: DeliveryReport, answer: Answer) -> DeliveryReport:
 
 def _acknowledge(transaction: Transaction, run: EngineRun, message: EngineMessage, answer: Answer) -> None:
     transaction.remove(message)
-    if message.kind == Kind.WAIT and not deadlines.is_timer(message):
+    if message.kind == Kind.WAIT and not interruptions.is_timer(message):
         events.time_out(transaction, run, message)
     elif message.kind == Kind.CHORE:
         transaction.chores.append(Chore(run=run, **message.details))

@@ -1,26 +1,30 @@
 """Waiters, the events that wake them or are kept for them, and webhooks, which send events."""
 
 import hashlib
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.urls import NoReverseMatch, get_script_prefix, reverse
 
+from ...codecs import chain
 from ...conf import NO_BASE_URL, conf
-from ...exceptions import BrokerError
+from ...exceptions import BrokerError, ValueUnavailable
+from ...execution.broker import Feature
 from ...execution.listings import Json, Waiter, Woken, moment, write_waiter
 from ...models import EngineEvent, EngineMessage, EngineRun
 from ...protocol import values
 from ...protocol.answers import QUOTA_EXCEEDED
 from ...protocol.commands import Wait
-from ...protocol.history import CREATE_WEBHOOK, STEP, from_base64, read_step, to_base64
+from ...protocol.history import CREATE_WEBHOOK, EVENT_WAITS, STEP, from_base64, read_step, to_base64
 from ...protocol.messages import step_fields
 from ...protocol.settings import NO_SETTINGS
 from ..store import messages, runs
 from ..store.formats import new_id
 from ..store.histories import find_steps
 from ..store.transaction import Transaction
-from . import generations, lifecycle, races
+from . import children, lifecycle, successors
 
 Kind = EngineMessage.Kind
 
@@ -57,7 +61,7 @@ def _has_waited(transaction: Transaction, run: EngineRun, fields: Json) -> bool:
 
 
 def time_out(transaction: Transaction, run: EngineRun, message: EngineMessage) -> None:
-    if "race" in message.details and not races.open_plans(transaction, run, message.details):
+    if "race" in message.details and not children.open_plans(transaction, run, message.details):
         return
     # The sender of an early event may have died between its commit and ``catch_up``.
     event = runs.take_event(transaction.sql, [run.run_id], message.event_id)
@@ -87,7 +91,7 @@ def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | N
 
 def notify_run(transaction: Transaction, run_id: str, event_id: str, data: bytes, key: str | None) -> Woken:
     """Wake one wait of the run, or keep the event for its next. The run need not have started yet."""
-    run = generations.lock_by_id(transaction, run_id)
+    run = successors.lock_by_id(transaction, run_id)
     if run and not run.is_open:
         return Woken(outcome="ended")
     if _is_repeat(transaction, run_id, run, key):
@@ -109,7 +113,7 @@ def notify_run(transaction: Transaction, run_id: str, event_id: str, data: bytes
 
 def catch_up(transaction: Transaction, run_id: str, event_id: str) -> None:
     """An event that came before its run had no run to lock, so the wait may have begun before its commit."""
-    if run := generations.lock_by_id(transaction, run_id):
+    if run := successors.lock_by_id(transaction, run_id):
         for message in messages.lock_waiters(transaction.sql, event_id, transaction.now, [run.id]):
             if event := runs.take_event(transaction.sql, [run_id], event_id):
                 _wake(transaction, run, message, from_base64(event.data))
@@ -163,3 +167,13 @@ def is_webhook(run_id: str, event_id: str) -> bool:
     # Anyone may ask, so the rest of the history is not read.
     created = (values.decode(step.out) for step in find_steps(run, CREATE_WEBHOOK))
     return any(isinstance(fields, dict) and fields.get("eventId") == event_id for fields in created)
+
+
+def opened_for(run: EngineRun, result: dict[str, Any]) -> dict[str, Any]:
+    """A step's result, with an event's data opened if the run is another service's."""
+    if run.path or result.get("stepType") not in EVENT_WAITS or not Feature.WORKERS.is_active:
+        return result
+    with suppress(ValueUnavailable):
+        if out := result.get("out"):
+            return {**result, "out": to_base64(chain.unwrap(from_base64(out), "It", "event"))}
+    return result

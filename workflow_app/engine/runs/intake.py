@@ -25,7 +25,7 @@ from ...protocol.names import check_labels, check_run_id
 from ..store import formats, runs
 from ..store.histories import load_history
 from ..store.transaction import Transaction
-from . import generations, lifecycle, maps, races
+from . import children, lifecycle, successors
 
 Kind = EngineMessage.Kind
 
@@ -108,11 +108,11 @@ def accept(transaction: Transaction, run: EngineRun, command: Publication) -> Pu
 def begin_step(transaction: Transaction, run: EngineRun, command: Control) -> None:
     """Begin one of the steps that only the engine knows."""
     if isinstance(command, StartRace):
-        races.begin(transaction, run, command)
+        children.begin_race(transaction, run, command)
     elif isinstance(command, StartMap):
-        maps.begin(transaction, run, command)
+        children.begin_map(transaction, run, command)
     else:
-        generations.begin_next(transaction, run, command)
+        successors.begin_generation(transaction, run, command)
 
 
 def has_begun(run: EngineRun, command: Control) -> bool:

@@ -22,7 +22,7 @@ from ...protocol.wire import answer_fields
 from ..store import formats, runs
 from ..store.formats import new_id
 from ..store.transaction import Chore, Transaction
-from . import deadlines, races, sealing
+from . import children, events, interruptions
 
 Kind = EngineMessage.Kind
 Start = StartRun | SendMessage
@@ -168,7 +168,7 @@ def _begin(transaction: Transaction, run: EngineRun, command: Start) -> str:
     due = command.options.timing.due(transaction.now)
     if unique_for := command.options.unique_for:
         run.unique_until = due + unique_for
-    deadlines.begin(transaction, run, due)
+    interruptions.begin_deadline(transaction, run, due)
     if isinstance(command, SendMessage):
         lane = EngineMessage.Lane.STEPS if run.path else EngineMessage.Lane.CALLS
         details = formats.request_details(command.request)
@@ -251,7 +251,7 @@ def add_result(transaction: Transaction, run: EngineRun, fields: dict[str, Any])
         transaction.chores.append(Chore(Chore.ADVANCE, run, fields))
         return ""
     if "race" in fields:
-        return races.decide(transaction, run, fields)
-    entry = transaction.append(run, values.dumps(sealing.for_run(run, fields)).encode(), STEP)
+        return children.decide_race(transaction, run, fields)
+    entry = transaction.append(run, values.dumps(events.opened_for(run, fields)).encode(), STEP)
     transaction.enqueue(run, Kind.DELIVERY, run.settings)
     return entry.message_id

@@ -15,7 +15,7 @@ from ...protocol.messages import Timing
 from ...protocol.options import Debounce
 from ...protocol.reports import RunQueued
 from ..store.transaction import Transaction
-from . import deadlines, lifecycle
+from . import interruptions, lifecycle
 from .lifecycle import Start
 
 Kind, State = EngineMessage.Kind, EngineMessage.State
@@ -72,7 +72,7 @@ def _absorb(
     EngineEntry.objects.filter(run=run.id, position=0).update(body=body)
     EngineRun.objects.filter(id=run.id).update(size=run.size)
     transaction.release(message, State.READY, due)
-    deadlines.move(run, due)
+    interruptions.move_deadline(run, due)
     queued = RunQueued(run.address, transaction.now, due, entry.message_id, command.body, is_postponed=True)
     transaction.reports.append(queued)
     return Published(entry.message_id, deduplicated=True, holder=run.address)

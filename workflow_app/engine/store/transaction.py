@@ -32,7 +32,7 @@ class Busy(Exception):
 
 @dataclass(frozen=True)
 class Chore:
-    """Something to be done about a run's children, before the transaction ends. See ``runs.chores``."""
+    """Something to be done about a run's children, before the transaction ends. See ``runs.children``."""
 
     CANCEL: ClassVar = "cancel"
     # Of maps

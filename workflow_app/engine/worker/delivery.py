@@ -29,7 +29,7 @@ from ...protocol.retries import DEFAULT_RETRIES
 from ...protocol.settings import StepSettings
 from ..broker import Engine
 from ..queue.claims import Claim
-from ..runs import deadlines, intake
+from ..runs import intake, interruptions
 from ..runs.attempts import Fault, cut_off
 from ..store.formats import new_id
 from . import outbound
@@ -180,7 +180,7 @@ def _attempt(buffer: Buffer, deliver: Deliver, on_start: OnStart | None) -> Deli
     # A timeout has nothing to deliver, and nor has a message that has outlived its run.
     if message.kind in Kind.INTERNAL or not message.is_wanted_by(run):
         return Delivered(claim, Answer(200))
-    if late := deadlines.missed(run, claim.claimed_at):
+    if late := interruptions.missed_deadline(run, claim.claimed_at):
         return Delivered(claim, late)
     if message.kind == Kind.CALL or (message.kind == Kind.PLAIN and not run.path):
         return Delivered(claim, _send_as_it_is(claim))
@@ -202,7 +202,9 @@ def is_member(claim: Claim, run: EngineRun, members: range) -> bool:
     if not (own and own.is_plan and own.number in members) or claim.history.is_repeat:
         return False
     run = claim.run
-    return run.is_live and run.care < Care.STOPPING and not deadlines.missed(run, claim.claimed_at)
+    return (
+        run.is_live and run.care < Care.STOPPING and not interruptions.missed_deadline(run, claim.claimed_at)
+    )
 
 
 def build_request(claim: Claim, address: RunAddress | None = None) -> Request:

@@ -21,13 +21,13 @@ from ..queue import wakeups
 from ..queue.claims import Claim
 from ..queue.search import Capacity
 from ..store.messages import Scope
-from . import forks, sessions, silence
+from . import safeguards, sessions
 from .announcer import Announcer
 from .delivery import Deliver, Delivered
 from .dispatcher import Batch, Dispatcher
 from .pool import LINGER, Pool
+from .safeguards import own_connection
 from .sessions import Spares
-from .silence import own_connection
 from .ticker import Ticker
 from .upkeep import Upkeep
 from .vitals import Counters, Vitals
@@ -88,7 +88,7 @@ class Worker:
         """Any thread may ask."""
         now, pool = time.monotonic(), self.pool
         # Longer than the database can keep the loop waiting. On SQLite, a step may have its one lock.
-        limit = 6 * silence.connect_timeout() + conf.DELIVERY_TIMEOUT * (connection().vendor == "sqlite")
+        limit = 6 * safeguards.connect_timeout() + conf.DELIVERY_TIMEOUT * (connection().vendor == "sqlite")
         is_stuck = pool.hung >= pool.concurrency or now - self._looped_at > limit
         is_ready = now - self._worked_at < conf.LEASE and not (is_stuck or self._draining)
         return Vitals(is_stuck, is_ready, pool.concurrency, pool.busy, pool.hung)
@@ -113,7 +113,7 @@ class Worker:
         if self.dispatcher.scope is None and Feature.WORKERS.is_active:
             self._ticker = Ticker(declared())
         sessions.install()
-        forks.protect(connection())
+        safeguards.protect(connection())
         stopped = threading.Event()
         if wakeups.has_hints():
             threading.Thread(target=self._listen, args=(stopped,), daemon=True).start()
@@ -244,7 +244,7 @@ class Worker:
                 self._dispatch([delivered], {})
                 return
             except Exception as error:
-                if isinstance(error, Error) and time.monotonic() - began >= silence.patience():
+                if isinstance(error, Error) and time.monotonic() - began >= safeguards.patience():
                     raise
                 refusal = error
             # This raises if the database is at fault, and then the attempt waits for it.

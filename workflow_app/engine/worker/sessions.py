@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from django.db import Error, OperationalError, connections
 
 from ...host.database import pooler_mode
-from . import forks, silence
+from . import safeguards
 
 T = TypeVar("T")
 
@@ -31,13 +31,13 @@ _current: ContextVar["Session | None"] = ContextVar("session", default=None)
 
 def install() -> None:
     """Django has no signal for a connection object that has not connected yet."""
-    forks.install()
+    safeguards.install()
     connections.create_connection = _create_connection  # type: ignore[method-assign]
 
 
 def _create_connection(alias: str) -> Any:
     database = type(connections).create_connection(connections, alias)
-    forks.protect(database)
+    safeguards.protect(database)
     session = _current.get()
     if session and session.owner == (os.getpid(), threading.get_ident()):
         session.adopt(database)
@@ -115,12 +115,12 @@ class Session:
                 if (raw := database.connection) and spares_idle and _is_idle(database, raw):
                     continue
                 if raw and database.vendor == "postgresql":
-                    silence.cut(raw)
+                    safeguards.cut(raw)
                 elif raw and database.vendor == "sqlite":
                     _roll_back_sqlite(database, raw)
 
     def _connect(self, database: Any, connect: Callable[[Any], Any], parameters: Any) -> Any:
-        parameters = {"connect_timeout": silence.connect_timeout(), **parameters}
+        parameters = {"connect_timeout": safeguards.connect_timeout(), **parameters}
         # Checked whatever CONN_HEALTH_CHECKS says: one that the server dropped would cost a step an attempt.
         while spare := self._spares.take(database.alias):
             if _works(database, spare.raw):
@@ -131,7 +131,7 @@ class Session:
             while database.pool and not _works(database, raw):
                 database.pool.putconn(raw)
                 raw = connect(parameters)
-        forks.protect_socket(raw)
+        safeguards.protect_socket(raw)
         options = {name: getattr(raw, name) for name in _DRIVER_OPTIONS if hasattr(raw, name)}
         self._driver_options[database.alias] = options
         return raw
@@ -163,7 +163,7 @@ class Session:
         """Return whether the connection can be used again."""
         raw = database.connection
         try:
-            with silence.deadline(raw):
+            with safeguards.deadline(raw):
                 raw.rollback()
                 raw.autocommit = True
                 for name, value in self._driver_options[database.alias].items():
@@ -190,8 +190,8 @@ def _is_idle(database: Any, raw: Any) -> bool:
 def _works(database: Any, raw: Any) -> bool:
     database.connection = raw
     try:
-        with silence.deadline(raw):
-            if silence.is_doubted(raw) or not database.is_usable():
+        with safeguards.deadline(raw):
+            if safeguards.is_doubted(raw) or not database.is_usable():
                 raw.close()
         return not raw.closed
     finally:

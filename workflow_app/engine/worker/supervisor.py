@@ -27,7 +27,7 @@ from ...host.database import connection
 from ...protocol.values import printable
 from ..queue import leases
 from .loop import Worker
-from .silence import own_connection
+from .safeguards import own_connection
 from .vitals import Counters, Key, Vitals
 
 logger = logging.getLogger("workflow_app")

@@ -14,7 +14,7 @@ from ...host.database import connection, writing
 from ...host.sql import SQL
 from ...models import EngineMessage, EngineWorker, Receipt
 from ...models.common import lease_number
-from . import silence
+from . import safeguards
 from .pool import Pool
 
 logger = logging.getLogger("workflow_app")
@@ -44,7 +44,7 @@ class Upkeep:
             return
         self._next_turn = time.monotonic() + conf.LEASE / 6
         if connection().vendor == "postgresql":
-            silence.cut_unanswered()
+            safeguards.cut_unanswered()
             end_orphaned_transactions()
         if not self.is_sending and sending.left(also_early=burst).exists():
             # In a thread of its own, since it may have to wait for a run's lock
@@ -54,7 +54,7 @@ class Upkeep:
 
     def _send_outbox(self, also_early: bool) -> None:
         try:
-            with suppress(Error), silence.own_connection():  # the loop reports a database that has failed
+            with suppress(Error), safeguards.own_connection():  # the loop reports a database that has failed
                 sending.send_left(also_early=also_early, should_stop=self._should_stop)
         finally:
             connections.close_all()

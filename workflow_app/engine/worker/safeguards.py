@@ -1,31 +1,102 @@
-"""Gives up connections to PostgreSQL that have gone silent, on which a driver would wait for many minutes.
+"""Guards a worker's database connections against processes that steps fork, and against silent servers.
 
-A statement of the worker's own has a deadline. A step's query may take as long as it likes, so once another
-connection has been silent, the server is asked whether it is really working on it.
+A forked process gets neither the connections nor the worker's signal handlers.
+
+On a connection to PostgreSQL that has gone silent, a driver would wait for many minutes. So a statement of
+the worker's own has a deadline. A step's query may take as long as it likes, so once another connection has
+been silent, the server is asked whether it is really working on that query.
 """
 
 import logging
 import os
+import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
+
+from django.db import connections
 
 from ...conf import conf
 from ...execution.progress import Watcher
 from ...host.database import connection, pooler_mode
 from ...middleware import untraced
-from . import forks
 
 logger = logging.getLogger("workflow_app")
 
 # libpq's transaction status while a reply is awaited
 _ACTIVE = 1
+_SIGNALS: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+
+_lock = threading.RLock()
+_databases: WeakSet[Any] = WeakSet()
+_sockets: WeakSet[Any] = WeakSet()
+# A child must never finalize these: SQLite would roll the parent's transaction back.
+_inherited: list[object] = []
+_forking = threading.local()
 
 # The connections that were open when another went silent, each with the server's last word on its state
 _doubted: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+
+
+@cache
+def install() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+def protect(database: Any) -> None:
+    with _lock:
+        _databases.add(database)
+
+
+def protect_socket(raw: Any) -> None:
+    """For a connection to PostgreSQL that outlives Django's object."""
+    with _lock:
+        _sockets.add(raw)
+
+
+def sockets(alias: str | None = None) -> list[Any]:
+    """Every open connection to PostgreSQL that is known or, with an alias, those in use for it."""
+    with _lock:
+        postgresql = [each for each in _databases if each.vendor == "postgresql"]
+        in_use = [raw for each in postgresql if alias in (None, each.alias) and (raw := each.connection)]
+        return in_use if alias else [*_sockets, *in_use]
+
+
+def _before_fork() -> None:
+    # Python drops a signal that reaches a child before it is ready.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    with _lock:
+        _forking.databases = [(database, database.connection) for database in _databases]
+
+
+def _in_parent() -> None:
+    del _forking.databases
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    with open(os.devnull) as nothing:
+        for raw in sockets():
+            # A copy of the socket would keep a dead worker's transaction open.
+            with suppress(Exception):  # each driver has its own for one that is closed
+                os.dup2(nothing.fileno(), raw.fileno(), inheritable=False)
+    _inherited.append(_forking.databases)
+    for database, _ in _forking.databases:
+        database.connection = None
+        if database.vendor == "postgresql":
+            _inherited.append(database._connection_pools.pop(database.alias, None))
+    for database in connections.all(initialized_only=True):
+        del connections[database.alias]
+    for number, handler in _SIGNALS.items():
+        signal.signal(number, handler)
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
 def patience() -> float:
@@ -92,7 +163,7 @@ def cut(raw: Any) -> None:
 
 def cut_unanswered() -> None:
     """Cut the doubted connections that wait for a reply which, twice in a row, the server does not owe."""
-    waiting = [raw for raw in forks.sockets(conf.DATABASE) if is_doubted(raw) and _is_waiting(raw)]
+    waiting = [raw for raw in sockets(conf.DATABASE) if is_doubted(raw) and _is_waiting(raw)]
     if not (waiting and connection().connection):
         return
     with connection().cursor() as cursor:
@@ -121,7 +192,7 @@ def _cancel(raw: Any) -> None:
 def _give_up(late: list[Any]) -> None:
     for raw in filter(_is_waiting, late):
         logger.warning("A connection to the database has been silent for %g s, and is given up.", patience())
-        for other in forks.sockets():
+        for other in sockets():
             _doubted.setdefault(other, None)
         cut(raw)
 

@@ -1,20 +1,27 @@
-"""Gives an ended run another go: from where it stopped, from its start, or from one of its steps."""
+"""Runs that follow another, each of which is a row of its own.
+
+A generation goes on under the same run id, with an empty history. A resume, a restart and a rerun give an
+ended run another go under a new id: from where it stopped, from its start, or from one of its steps.
+"""
+
+from copy import copy
 
 from ...exceptions import BrokerError, RunNotFound
 from ...models import EngineEntry, EngineEvent, EngineMessage, EngineRun
 from ...protocol.answers import ErrorDetails
-from ...protocol.commands import Care
-from ...protocol.history import STEP, STEP_CONFIG, History, read_step, requested_step
+from ...protocol.commands import Care, ContinueRun
+from ...protocol.history import CONTINUED, STEP, STEP_CONFIG, History, read_step, requested_step
+from ...protocol.messages import RunAddress
 from ...protocol.names import new_run_id
 from ...protocol.options import RunOptions
-from ...protocol.reports import ALL_STEPS
+from ...protocol.reports import ALL_STEPS, RunEnded, RunState
 from ...protocol.results import UNDONE
 from ...protocol.wire import label_header
-from ..store import formats
+from ..store import formats, runs
 from ..store.formats import last_answer, new_id
 from ..store.histories import load_history, to_entry
 from ..store.transaction import Transaction
-from . import deadlines, generations, lifecycle, maps, undoing
+from . import children, interruptions, lifecycle
 
 Kind = EngineMessage.Kind
 
@@ -25,6 +32,45 @@ LISTED_NAMES = 20
 _INHERITED = ("url", "path", "timeout", "fairness_key", "failure_callback", "fetches_history", "attempts")
 
 
+def begin_generation(transaction: Transaction, last: EngineRun, command: ContinueRun) -> None:
+    now, run = transaction.now, copy(last)
+    run.id, run.created_ms = new_id(), max(int(now * 1000), last.created_ms + 1)
+    run.entry_count = run.size = run.care = 0
+    run.headers = {**last.headers, **command.headers}
+    EngineEvent.objects.filter(owner=last.id).update(owner=run.id)
+    # Its parent hears nothing: that waits for the last generation.
+    last.state, last.ended_at = RunState.CONTINUED.value, now
+    transaction.change_run(last)
+    transaction.add_run(run)
+    first = transaction.append(run, command.body, CONTINUED)
+    transaction.enqueue(run, EngineMessage.Kind.DELIVERY, run.settings)
+    interruptions.set_timer(transaction, run)
+    transaction.reports.append(RunEnded(last.address, now, RunState.CONTINUED))
+    lifecycle.report_queued(transaction, run, first, now)
+
+
+def lock_newest(transaction: Transaction, run: EngineRun | None) -> EngineRun | None:
+    """Whoever has waited for a run's lock may find that it has gone on meanwhile."""
+    while run and run.state == RunState.CONTINUED:
+        newest = runs.latest(transaction.sql, [run.run_id])[run.run_id]
+        run = None if newest.id == run.id else transaction.current(newest.id)
+    return run
+
+
+def lock_by_id(transaction: Transaction, run_id: str) -> EngineRun | None:
+    """Lock the run that the id now stands for, live or not."""
+    latest = runs.latest(transaction.sql, [run_id]).get(run_id)
+    return latest and lock_newest(transaction, transaction.current(latest.id))
+
+
+def is_earlier_generation(sender: RunAddress, run: EngineRun) -> bool:
+    """A delivery over HTTP may be repeated after its generation is over, and must not touch the next."""
+    if sender.created_ms in (None, run.created_ms):
+        return False
+    earlier = EngineRun.objects.filter(run_id=run.run_id, created_ms=sender.created_ms or 0)
+    return earlier.filter(state=RunState.CONTINUED.value).exists()
+
+
 def resume(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -> EngineRun:
     run = _successor(transaction, failed, overrides)
     run.parent, run.parent_step, run.awaits_sdk = failed.parent, failed.parent_step, failed.awaits_sdk
@@ -32,7 +78,7 @@ def resume(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -
     if failed.parent:
         run.root = failed.root
     EngineEvent.objects.filter(owner=failed.id).update(owner=run.id)
-    maps.carry_over(transaction, failed, run)
+    children.carry_over_maps(transaction, failed, run)
 
     rows = list(EngineEntry.objects.filter(run=failed.id).order_by("position"))
     for row in rows:
@@ -48,7 +94,7 @@ def resume(transaction: Transaction, failed: EngineRun, overrides: RunOptions) -
     queued = lifecycle.report_queued(transaction, run, history.first, earliest)
     queued.origin_id, queued.carried_steps = failed.run_id, ALL_STEPS
     if run.care == Care.STOPPING:
-        undoing.undo_once_quiet(transaction, run)
+        interruptions.undo_once_quiet(transaction, run)
     queued.is_under_way = not any(message and message.position == 0 for message in carried)
     return run
 
@@ -86,7 +132,7 @@ def _successor(transaction: Transaction, failed: EngineRun, overrides: RunOption
         **{name: getattr(failed, name) for name in _INHERITED},
     )
     transaction.add_run(run)
-    deadlines.begin(transaction, run, overrides.timing.due(transaction.now))
+    interruptions.begin_deadline(transaction, run, overrides.timing.due(transaction.now))
     discard(transaction, failed)
     # An on_failure that came now could undo what the new run does.
     if failed.awaits_failure_callback:
@@ -97,7 +143,7 @@ def _successor(transaction: Transaction, failed: EngineRun, overrides: RunOption
 def _carry_over(
     transaction: Transaction, run: EngineRun, message: EngineMessage, history: History, earliest: float
 ) -> EngineMessage | None:
-    if deadlines.is_timer(message):  # the new run has its own
+    if interruptions.is_timer(message):  # the new run has its own
         return None
     is_member = False
     if message.kind == Kind.DELIVERY:
@@ -136,7 +182,7 @@ def _is_spent(seen: History, history: History) -> bool:
 
 
 def rerun(transaction: Transaction, run_id: str, step: str) -> EngineRun:
-    ended = generations.lock_by_id(transaction, run_id)
+    ended = lock_by_id(transaction, run_id)
     if ended is None:
         raise RunNotFound(run_id)
     if ended.is_live:
