@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import TypeVar, cast
 
-from django.db import Error, IntegrityError, OperationalError
+from django.db import DatabaseError, Error, IntegrityError, OperationalError
 from django.db.models import QuerySet
 
 from ..exceptions import BrokerError
@@ -59,9 +58,13 @@ class Engine(Broker):
     def publish(self, commands: Sequence[Publication]) -> list[Published]:
         intake.check(commands)
         if all(map(lifecycle.has_new_id, commands)):
-            # Perhaps only the records are at fault, and the transaction below starts the runs without them.
-            with suppress(Error):
+            try:
                 return _start_at_once(cast(list[StartRun], commands))
+            except DatabaseError as error:
+                # Perhaps only the records are at fault, and a transaction starts the runs without them.
+                is_schema = str(error).startswith("no such ")  # SQLite has no code for it
+                if isinstance(error, OperationalError) and sqlstate(error) != DEADLOCK and not is_schema:
+                    raise
         published = transact(partial(_publish, commands))
         if isinstance(published, BrokerError):
             raise published

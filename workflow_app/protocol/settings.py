@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from . import headers as h
@@ -102,8 +102,22 @@ def _check_priority(priority: object) -> None:
         )
 
 
+class _Derived:
+    """What each step asks of its settings. In slots, so that ``vars`` gives only the options."""
+
+    __slots__ = ("flow_controls", "flow_key", "flow_keys", "given", "timeout_seconds")
+
+    # The fields that are set. Inheriting, comparing and storing go by this, not by a list.
+    given: dict[str, Any]
+    flow_controls: Sequence[FlowControl]
+    flow_keys: list[str]
+    # The first of them, or nothing
+    flow_key: str
+    timeout_seconds: float | None
+
+
 @dataclass(frozen=True)
-class StepSettings:
+class StepSettings(_Derived):
     """How the broker delivers a step. A field left at ``None`` is inherited from the run."""
 
     flow_control: Limits | None = None
@@ -135,6 +149,15 @@ class StepSettings:
             object.__setattr__(self, "retry_delay", self.retry_delay.strip() or None)
             if self.retry_delay:
                 retries.parse_expression(self.retry_delay)
+        limits = (
+            (self.flow_control,) if isinstance(self.flow_control, FlowControl) else self.flow_control or ()
+        )
+        derive = partial(object.__setattr__, self)
+        derive("given", {name: value for name, value in vars(self).items() if value is not None})
+        derive("flow_controls", limits)
+        derive("flow_keys", [each.key for each in limits])
+        derive("flow_key", limits[0].key if limits else "")
+        derive("timeout_seconds", self.timeout)
 
     def __bool__(self) -> bool:
         return bool(self.given)
@@ -143,26 +166,8 @@ class StepSettings:
         given = {**self.given, "flow_control": " and ".join(map(str, self.flow_controls))}
         return ", ".join(f"{name}={given[name]}" for name in self.given) or "nothing"
 
-    @cached_property
-    def given(self) -> dict[str, Any]:
-        """The fields that are set. Inheriting, comparing and storing go by this, not by a list."""
-        return {name: value for name in self.__match_args__ if (value := getattr(self, name)) is not None}
-
-    @cached_property
-    def flow_controls(self) -> Sequence[FlowControl]:
-        return (self.flow_control,) if isinstance(self.flow_control, FlowControl) else self.flow_control or ()
-
-    @cached_property
-    def timeout_seconds(self) -> float | None:
-        return None if self.timeout is None else to_seconds(self.timeout)
-
-    @cached_property
-    def flow_keys(self) -> list[str]:
-        return [limits.key for limits in self.flow_controls]
-
-    @cached_property
-    def flow_key(self) -> str:
-        return self.flow_controls[0].key if self.flow_control else ""
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(vars(self).values())
 
     def over(self, defaults: "StepSettings") -> "StepSettings":
         """These settings, with ``defaults`` for the fields that they leave unset."""
