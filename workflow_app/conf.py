@@ -40,13 +40,22 @@ class Setting(Generic[T]):
         self.parse = parse
         self.default = default
         self.variable = variable
+        self._last: tuple[object, T] = None, default
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.key = name
 
     def __get__(self, instance: object, owner: type) -> T:
         value = given_settings().get(self.key)
-        return self.default if value is None and not self.variable else self.read(value, self.variable)
+        if value is None:
+            return self.read(None, self.variable) if self.variable else self.default
+        given, parsed = self._last
+        if value is not given:
+            parsed = self.read(value, self.variable)
+            # A list could be changed in place, and an alias depends on another setting.
+            if isinstance(value, str | int) and self.parse is not _alias:
+                self._last = value, parsed
+        return parsed
 
     def read(self, value: object, variable: str) -> T:
         if value is None and variable:
@@ -216,8 +225,8 @@ class Conf:
 
     @property
     def configured_broker(self) -> str:
-        if self.BROKER:
-            return self.BROKER
+        if broker := self.BROKER:
+            return broker
         # With a token for the wrong region, an error is better than a silent change of broker.
         has_other = (
             self.QSTASH_REGION and given_settings().get("QSTASH_TOKEN") is None and self.other_accounts

@@ -27,7 +27,7 @@ class Monitor:
         self._inherited = {}
         # The attempts that have timed out, and whose code is still running
         self.hanging = []
-        self.checkpoints = 0
+        self.times_gone_on = 0
 
     def dispatched(self, queues):
         """Read from the database, since a worker that crashed cannot tell what it had claimed."""
@@ -43,7 +43,7 @@ class Monitor:
         self.turns.check(queues)
 
     def offered(self, queues):
-        """A checkpoint is made inside the workflow's call, where an exception would pass for the app's."""
+        """A run goes on inside the workflow's call, where an exception would pass for the app's."""
         try:
             self.dispatched(queues)
         except Broken as error:

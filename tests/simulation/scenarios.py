@@ -184,7 +184,7 @@ class Scenario:
     seed: int = 0
     pauses: int = 0
     # Whether a call of a workflow may go on past a step. Otherwise each delivery replays.
-    checkpoints: bool = False
+    goes_on: bool = False
 
 
 _limits = st.sampled_from([None, *KEYS.values()]) | st.lists(
@@ -291,5 +291,5 @@ def scenarios(modes=tuple(Mode), programs=None):
         pauses=st.sampled_from([0, 0, 1, 3]),
         workers=st.integers(1, 3),
         seed=st.integers(0, 2**16),
-        checkpoints=st.booleans(),
+        goes_on=st.booleans(),
     )

@@ -39,7 +39,7 @@ class Simulation:
 
     def play(self):
         """Raises ``Broken`` if a guarantee does not hold. Returns counts of what happened."""
-        with stage(self._journal, lambda: float(self._now), groups_are_large=self._scenario.checkpoints):
+        with stage(self._journal, lambda: float(self._now), groups_are_large=self._scenario.goes_on):
             self._outside = Outside(self._journal, self._monitor, self._random)
             self._workers = [self._new_worker(queues) for queues in SERVED[: self._scenario.workers]]
             for _ in range(MAX_MOVES):
@@ -153,7 +153,7 @@ class Simulation:
         return Counter(
             {
                 f"scenario, {self._scenario.mode.value}": 1,
-                "checkpoint": self._monitor.checkpoints,
+                "gone on": self._monitor.times_gone_on,
                 "run": len(journal.labels),
                 "delivery": len(self._delivered),
                 "event": len(journal.sent),

@@ -34,11 +34,11 @@ def test_an_atomic_step_commits_once_whichever_commit_crashes(mode, fault):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", [fault for fault in s.Fault if "COMMIT" in fault.name])
-def test_a_run_goes_from_checkpoint_to_checkpoint_whichever_commit_goes_wrong(fault):
+def test_a_run_goes_on_whichever_commit_goes_wrong(fault):
     gated = s.Run(StepSettings(s.KEYS["one"]), atomic=True)
-    scenario = s.Scenario(s.Mode.BUFFERED, [s.Program([[gated], [s.Run()], [gated]])], checkpoints=True)
+    scenario = s.Scenario(s.Mode.BUFFERED, [s.Program([[gated], [s.Run()], [gated]])], goes_on=True)
     counts = search.at_each_opportunity(scenario, fault)
-    assert counts["checkpoint"] > counts[fault.value] >= 6
+    assert counts["gone on"] > counts[fault.value] >= 6
 
 
 def test_a_resume_may_overtake_on_failure():

@@ -44,7 +44,7 @@ class Turns:
             require(not self._is_paused(each), f"A message started although {self.paused} were paused")
         # What a limit holds, and a run that goes straight on, are outside the order.
         waiting = [each for pk, each in now.items() if self._waits(each) and each == before.get(pk)]
-        # After a checkpoint, the next message has the same row.
+        # When a run goes on, the next message has the same row.
         waited = {pk for pk in started if pk in before and before[pk].position == now[pk].position}
         served = [started[pk] for pk in waited if not started[pk].keys]
         for first in served:

@@ -25,7 +25,7 @@ CONCURRENCY = 3
 class Worker:
     def __init__(self, scenario, faults, monitor, random, queues):
         self._mode, self._faults, self._monitor, self._random = scenario.mode, faults, monitor, random
-        self._goes_on = scenario.checkpoints
+        self._goes_on = scenario.goes_on
         self.queues = queues
         self._dispatcher = Dispatcher(queues=queues)
         self.frozen_until = 0
@@ -108,7 +108,7 @@ class Worker:
                 following = self._dispatcher.go_on([delivered], capacity).get(delivered.claim)
         finally:
             self._monitor.offered(self.queues)
-        self._monitor.checkpoints += bool(following)
+        self._monitor.times_gone_on += bool(following)
         return following
 
     def _next_member(self, delivered):

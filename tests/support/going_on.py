@@ -1,5 +1,7 @@
 """A site whose worker lets a run go on in one call, as a real one does, but in the test's thread."""
 
+from functools import partial
+
 from workflow_app.engine.worker.delivery import carry
 from workflow_app.engine.worker.dispatcher import InlineWorker
 from workflow_app.host.stopping import Stop, current_stop
@@ -27,7 +29,7 @@ class _Worker(InlineWorker):
         self._reports = reports
 
     def carry(self, claim):
-        return carry(claim, deliver, turn=self)
+        return carry(claim, deliver, partial(setattr, self, "started"), self)
 
     def is_connected(self):
         return True

@@ -27,7 +27,7 @@ POSTGRESQL_MAX_MS = 2**31 - 1
 # A list up to this length keeps a variable for each value, so that the planner sees the values.
 SHORT_LIST = 100
 # SQLSTATEs
-DEADLOCK, LOCK_TIMEOUT = "40P01", "55P03"
+DEADLOCK, LOCK_TIMEOUT, NOT_PREPARED = "40P01", "55P03", "26000"
 
 # Whether each of the driver's connections to PostgreSQL goes through a pooler
 _is_pooled: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()

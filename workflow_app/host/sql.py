@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cache, cached_property, lru_cache
+from itertools import count
 from operator import itemgetter
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -16,7 +17,7 @@ from weakref import WeakKeyDictionary
 from django.db import Error, models
 from django.db.models.base import ModelState
 
-from .database import connection, pooler_mode, writing
+from .database import NOT_PREPARED, connection, pooler_mode, sqlstate, writing
 
 M = TypeVar("M", bound=models.Model)
 Receiver = Callable[[list[Any]], object]
@@ -28,10 +29,17 @@ to_json = json.JSONEncoder(
 # A prepared plan is kept, so it must not be the scan that suits a table while that is still empty.
 _PLANNING = (
     "SET plan_cache_mode = force_generic_plan; "
-    "SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off"
+    "SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off; "
 )
+_PLANNED = ("SELECT", "WITH", "INSERT", "UPDATE", "DELETE")
+# PostgreSQL reads '0' as a number or as false.
+_CONSTANTS = {None: "NULL", "": "''", 0: "'0'", 1: "'1'", "{}": "'{}'", "[]": "'[]'"}
 # For each of the driver's connections that prepares statements: how to execute each of them
 _prepared: WeakKeyDictionary[Any, dict[str, str] | None] = WeakKeyDictionary()
+_names = map("workflow_app_{}".format, count())
+# A connection of the project's prepares a trigger's inserts only after so many triggers.
+MANY_TRIGGERS = 100
+_triggers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def build(model: type[M], **values: Any) -> M:
@@ -61,6 +69,8 @@ class Columns:
         self.model, self.names = model, names or tuple(by_name)
         self.fields = [by_name[name] for name in self.names]
         self._texts = [field for field in self.fields if hasattr(field, "load_all")]
+        self.values_of = itemgetter(*self.names)
+        self.preparers = [(self.fields.index(field), field.get_prep_value) for field in self._texts]
         self._times = [field.attname for field in self.fields if isinstance(field, models.DateTimeField)]
 
     def quoted(self) -> list[str]:
@@ -85,7 +95,7 @@ class Columns:
 
     def write(self, instances: Sequence[models.Model], database: Any) -> dict[str, Sequence[Any]]:
         """By column. Most columns of a batch have the same value in each row, and then hold only that."""
-        table = zip(*map(itemgetter(*self.names), map(vars, instances)), strict=True)
+        table = zip(*map(self.values_of, map(vars, instances)), strict=True)
         written: dict[str, Sequence[Any]] = {
             name: values[:1] if values.count(values[0]) == len(values) else values
             for name, values in zip(self.names, table, strict=True)
@@ -113,7 +123,8 @@ class SQL:
         # psycopg2 would give only the last statement's rows, and a bound statement cannot hold several.
         is_psycopg = database.Database.__name__ == "psycopg"
         self._can_gather = is_psycopg and not database.features.uses_server_side_binding
-        self._gathers = False
+        self._prepares = getattr(database, "prepares_statements", False)
+        self._gathers = self._prepares_inserts = False
         self._unsent: list[tuple[str, Receiver | None]] = []
         self._parameters: list[Any] = []
 
@@ -121,12 +132,7 @@ class SQL:
         self, model: type[M], clauses: str, *parameters: Any, only: tuple[str, ...] = (), later: bool = False
     ) -> list[M]:
         """The instances that ``clauses``, from WHERE on, find. The list is filled once it has been sent."""
-        rows: list[M] = []
-        read = columns(model, only).read
-        statement = f"{_select(self.vendor, model, only)} {clauses}"
-        self._add(
-            statement, parameters, lambda table: rows.extend(read(table, self._database) if table else ())
-        )
+        rows = self._instances(model, only, f"{_select(self.vendor, model, only)} {clauses}", parameters)
         if not later:
             self.send()
         return rows
@@ -139,12 +145,11 @@ class SQL:
         return table
 
     def returning(self, model: type[M], statement: str, *parameters: Any) -> list[M]:
-        """The instances that an UPDATE leaves, on PostgreSQL."""
-        returned = f"{statement} RETURNING {model._meta.db_table}.*"
-        table = self.read(
-            f"WITH changed AS ({returned}) {_select(self.vendor, model, (), 'changed')}", *parameters
+        """As ``select`` with ``later``, the instances that an UPDATE leaves on PostgreSQL."""
+        changed = f"WITH changed AS ({statement} RETURNING {model._meta.db_table}.*)"
+        return self._instances(
+            model, (), f"{changed} {_select(self.vendor, model, (), 'changed')}", parameters
         )
-        return columns(model, ()).read(table, self._database)
 
     def execute(self, statement: str, *parameters: Any, later: bool = False) -> None:
         self._add(statement, parameters)
@@ -156,6 +161,9 @@ class SQL:
         if not rows:
             return
         statement, given = _insert(self.vendor, type(rows[0]))
+        if len(rows) == 1 and not (with_ids or if_absent or self._prepares) and self.vendor == "postgresql":
+            self._insert_one(statement.partition(" SELECT ")[0], given, rows[0])
+            return
         if not with_ids:
             self._write(statement + " ON CONFLICT DO NOTHING" * if_absent, given, rows)
             return
@@ -202,27 +210,32 @@ class SQL:
         if not self._can_gather:
             with writing():
                 yield
-        elif self._database.get_autocommit():
+            return
+        raw, is_alone = self._cursor.cursor.connection, self._database.get_autocommit()
+        _triggers[raw] = number = _triggers.get(raw, 0) + 1
+        self._prepares_inserts = number > MANY_TRIGGERS
+        try:
             with self.together():
-                yield
-        else:
-            try:
-                with self.together():
+                if not is_alone:
                     self._add("SAVEPOINT workflow_app", ())
-                    yield
+                yield
+                if not is_alone:
                     self._add("RELEASE workflow_app", ())
-            except Error:
+        except Error as error:
+            if sqlstate(error) == NOT_PREPARED:  # the project has reset the session
+                forget_prepared(raw)
+            if not is_alone:
                 with suppress(Error):
                     self.execute("ROLLBACK TO workflow_app")
-                raise
+            raise
 
     def send(self) -> None:
         if not self._unsent:
             return
         unsent, parameters, self._unsent, self._parameters = self._unsent, self._parameters, [], []
         statements, cursor = [statement for statement, _ in unsent], self._cursor
-        if getattr(self._database, "prepares_statements", False):
-            statements = _as_prepared(statements, cursor)
+        if self._prepares or self._prepares_inserts:
+            statements = _as_prepared(statements, cursor, is_own=self._prepares)
         cursor.execute(";".join(statements), parameters)
         while unsent and not unsent[-1][1]:
             unsent.pop()
@@ -235,6 +248,14 @@ class SQL:
     @cached_property
     def _cursor(self) -> Any:
         return self._database.cursor()
+
+    def _instances(
+        self, model: type[M], only: tuple[str, ...], statement: str, values: Sequence[Any]
+    ) -> list[M]:
+        rows: list[M] = []
+        read = columns(model, only).read
+        self._add(statement, values, lambda table: rows.extend(read(table, self._database) if table else ()))
+        return rows
 
     def _add(self, statement: str, parameters: Sequence[Any], receive: Receiver | None = None) -> None:
         values = []
@@ -268,6 +289,14 @@ class SQL:
         with self._database.cursor() as cursor:
             cursor.executemany(statement, list(zip(*table, strict=True)))
 
+    def _insert_one(self, statement: str, given: Columns, row: models.Model) -> None:
+        """A statement that is planned each time is quickest as plain VALUES, with few parameters."""
+        values = list(given.values_of(vars(row)))
+        for index, prepare in given.preparers:
+            values[index] = prepare(values[index])
+        marks = ",".join([_CONSTANTS.get(value, "%s") for value in values])
+        self.execute(f"{statement} VALUES ({marks})", *[value for value in values if value not in _CONSTANTS])
+
     def _documents(self, given: Columns, rows: Sequence[M]) -> tuple[str, str]:
         """What all the rows have in common, and what each of them adds."""
         written = given.write(rows, self._database)
@@ -287,23 +316,33 @@ def given_rows(vendor: str, **types: str) -> str:
     return f"SELECT {values} FROM json_each(%s)"
 
 
-def _as_prepared(statements: list[str], cursor: Any) -> list[str]:
-    """Planning takes PostgreSQL longer than executing most of these statements."""
-    raw = cursor.cursor.connection
+def forget_prepared(raw: Any) -> None:
+    _prepared.pop(raw, None)
+    _triggers.pop(raw, None)
+
+
+def _as_prepared(statements: list[str], wrapper: Any, *, is_own: bool) -> list[str]:
+    """Planning takes PostgreSQL longer than executing most of these statements.
+
+    On a connection that is not the worker's own, it sets nothing, and prepares only what needs no plan.
+    """
+    # The driver's cursor leaves the project's count of queries as it is. Django's has the worker's deadline.
+    cursor = wrapper if is_own else wrapper.cursor
+    raw = wrapper.cursor.connection
     if raw not in _prepared:
         # What is prepared or set would stay on a server connection that other clients share.
-        _prepared[raw] = None if pooler_mode(cursor.db.alias, cursor) else {}
+        with wrapper.db.wrap_database_errors:
+            _prepared[raw] = None if pooler_mode(wrapper.db.alias, cursor) else {}
     if (known := _prepared[raw]) is None:
         return statements
-    for statement in statements:
-        if statement not in known and statement.lstrip().startswith(
-            ("SELECT", "WITH", "INSERT", "UPDATE", "DELETE")
-        ):
-            name, count = f"workflow_app_{len(known)}", statement.count("%s")
-            numbered = statement % tuple(f"${number + 1}" for number in range(count))
+    for statement in [each for each in statements if each not in known]:
+        if statement.lstrip().startswith(_PLANNED) if is_own else ") VALUES (" in statement:
+            name, length = next(_names), statement.count("%s")
+            numbered = statement % tuple(f"${number + 1}" for number in range(length))
             # By itself, since a PREPARE outlasts an error in a later statement. A SET does not.
-            cursor.execute(f"{_PLANNING}; PREPARE {name} AS {numbered}")
-            known[statement] = f"EXECUTE {name}" + (f"({', '.join(['%s'] * count)})" if count else "")
+            with wrapper.db.wrap_database_errors:
+                cursor.execute(f"{_PLANNING * is_own}PREPARE {name} AS {numbered}")
+            known[statement] = f"EXECUTE {name}" + (f"({', '.join(['%s'] * length)})" if length else "")
     return list(map(known.get, statements, statements))
 
 

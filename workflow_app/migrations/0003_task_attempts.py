@@ -96,6 +96,13 @@ def _move_to_claims(apps: Any, alias: str) -> None:
             runs.filter(id=run.id).update(attempts=earlier)
 
 
+def drop_pattern_indexes(apps: Any, schema_editor: Any) -> None:
+    """Django adds one for LIKE to each key of text. No query needs these, and every run pays for them."""
+    if schema_editor.connection.vendor == "postgresql":
+        for name in ("enginerun_id_70a8af19", "enginemessage_id_e2967f43"):
+            schema_editor.execute(f"DROP INDEX IF EXISTS workflow_app_{name}_like")
+
+
 class Migration(migrations.Migration):
     dependencies = [
         ("workflow_app", "0002_queues"),
@@ -128,6 +135,7 @@ class Migration(migrations.Migration):
                 ),
             ]
         ),
+        migrations.RunPython(drop_pattern_indexes, migrations.RunPython.noop),
         migrations.RunPython(line_up_held_messages, migrations.RunPython.noop),
         migrations.RunPython(move_task_attempts),
     ]

@@ -1,9 +1,10 @@
 """What keeps the engine fast: how many statements a batch takes, and that each uses an index."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
-from django.db import connection
+from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 from tests.support.crowds import add_ended_runs
@@ -12,7 +13,16 @@ from tests.tasks.declared import echo
 from workflow_app import FlowControl
 from workflow_app.engine.worker.delivery import carry
 from workflow_app.engine.worker.dispatcher import Dispatcher
-from workflow_app.models import Delivery, EngineBacklog, EngineLine, EngineRun, RunStep, StepConfigDecision
+from workflow_app.host.sql import MANY_TRIGGERS
+from workflow_app.models import (
+    Delivery,
+    EngineBacklog,
+    EngineLine,
+    EngineRun,
+    RunStep,
+    StepConfigDecision,
+    WorkflowRun,
+)
 from workflow_app.views import deliver
 
 
@@ -184,3 +194,24 @@ def explain(sql):
     with connection.cursor() as cursor:
         cursor.execute(f"{connection.ops.explain_query_prefix()} {sql}")
         return "\n".join(str(row[-1]) for row in cursor.fetchall())
+
+
+@pytest.mark.skipif(connection.vendor != "postgresql", reason="only PostgreSQL prepares statements")
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("block", [nullcontext, transaction.atomic])
+def test_a_connection_that_triggers_often_prepares_its_inserts_and_survives_their_loss(site, count, block):
+    def trigger():
+        with block(), CaptureQueriesContext(connection) as captured:
+            site.client.trigger(count, [1, None], delay="1d")
+        return [query["sql"] for query in captured]
+
+    connection.close()
+    sent = [trigger() for _ in range(MANY_TRIGGERS + 1)]
+    assert ["EXECUTE" in each[-1] for each in sent[-2:]] == [False, True]
+    assert len(sent[-1]) == len(sent[-2])
+    with connection.cursor() as cursor:
+        cursor.execute("SHOW enable_seqscan")
+        assert cursor.fetchone() == ("on",)
+        cursor.execute("DEALLOCATE ALL")
+    trigger()
+    assert EngineRun.objects.count() == WorkflowRun.objects.count() == MANY_TRIGGERS + 2

@@ -88,6 +88,61 @@ def test_the_rows_are_those_that_a_transaction_leaves(site, flow, steps, records
         assert rows[0][table].split(",") == rows[1][table].split(",")
 
 
+@pytest.mark.parametrize("recorded", ["its settings request", "its start", "an earlier step"])
+def test_the_rows_are_the_same_when_some_were_recorded_before(site, recorded):
+    @site.serve
+    def slow(context):
+        def work():
+            site.now += 1 / 2
+            [claim] = site.worker.dispatcher.claims
+            if recorded == "its start":
+                claim.unrecorded.append(site.worker.started)
+            site.worker.dispatcher.dispatch([], {})
+
+        if recorded == "an earlier step":
+            context.run("first", lambda: 1)
+        context.run("slow", work, flow_control=FlowControl("key", 1) if "request" in recorded else None)
+
+    began, rows, sent = site.now, [], []
+    for block in (nullcontext, transaction.atomic):
+        site.now = began
+        site.client.trigger(slow)
+        with CaptureQueriesContext(connection) as captured, block():
+            site.settle()
+        sent.append(sum("workflow_app_delivery" in query["sql"] for query in captured))
+        assert ("checked AS" in captured[-2]["sql"]) == (block is nullcontext)
+        rows.append(take_rows())
+    assert sent[0] == sent[1]
+    for table in rows[0]:
+        assert rows[0][table].split(",") == rows[1][table].split(",")
+
+
+@pytest.fixture
+def held(site, flow):
+    """Two attempts that have ended, with four more runs held back by their key."""
+    site.client.trigger_many(flow, [[("a", None)]] * 6, flow_control=FlowControl("two", parallelism=2))
+    return [site.worker.carry(claim) for claim in site.worker.dispatcher.dispatch([], {"steps": 9}).claims]
+
+
+def test_a_freed_slot_is_handed_on_with_the_end(site, held):
+    with CaptureQueriesContext(connection) as captured:
+        [claim] = site.worker.dispatcher.dispatch(held[:1], {"steps": 9}).claims
+    assert len(captured) == 2
+    assert claim.run.id == EngineRun.objects.order_by("id")[2].id
+
+
+def test_a_slot_is_not_handed_on_past_a_lowered_limit(site, held):
+    site.client.set_limit("two", parallelism=1)
+    dispatch = site.worker.dispatcher.dispatch
+    assert dispatch(held[:1], {"steps": 9}).claims == dispatch([], {"steps": 9}).claims == []
+    assert len(dispatch(held[1:], {"steps": 9}).claims) == 1
+
+
+def test_a_freed_slot_that_is_not_handed_on_wakes_its_backlog(site, held):
+    assert site.worker.dispatcher.dispatch(held, {}).claims == []
+    assert len(site.worker.dispatcher.dispatch([], {"steps": 9}).claims) == 2
+
+
 @pytest.fixture
 def batch(site, flow):
     """Two attempts that have ended, with four more runs waiting in their line."""

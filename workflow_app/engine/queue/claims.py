@@ -59,13 +59,18 @@ class Claimer:
         self._process = f"{socket.gethostname()[:50]}:{os.getpid()}"
         self._behind_since: float | None = None
         self._reach = SHORT_REACH
-        # The line that the last claim left waiting, if it found no other and the line has no limits
+        # The line that the last claim left waiting, if it found no other and the line has at most one key
         self._only_line: EngineLine | None = None
 
     @property
     def is_behind(self) -> bool:
         """Whether its last claim left messages that it should see to at once."""
         return self._behind_since is not None or self._reach == LONG_REACH
+
+    @property
+    def only_key(self) -> str:
+        """The key that must be locked for ``lease_more``, or nothing."""
+        return self._only_line.keys if self._only_line else ""
 
     def lease(
         self, transaction: Transaction, room: Room, new: list[EngineMessage], freed: set[str]
@@ -95,19 +100,22 @@ class Claimer:
         # Many lines that have just been held back may hide one behind them that could start.
         turned_away = sum(bool(key and line.row.id and not line.row.held_by) for line, key in moves)
         self._reach = LONG_REACH if turned_away > max(len(admission.admitted), 1) else SHORT_REACH
-        is_alone = len(waiting) == 1 and admission.admitted and not gates and room.scope is None
-        self._only_line = next((line.row for line in waiting if is_alone and not line.is_empty), None)
+        for line in waiting:
+            is_alone = len(waiting) == 1 and room.scope is None and room.serves(line.row.queue)
+            is_plain = line.row.lane == Lane.STEPS and len(line.keys) <= 1 and not line.is_empty
+            self._only_line = line.row if is_alone and is_plain else None
         return admission.admitted
 
     def lease_more(self, sql: SQL, capacity: Capacity, now: float, after: str) -> list[EngineMessage]:
         """Go on with the only line, in one statement of PostgreSQL. It takes none once anything else waits,
         or while the message ``after`` exists."""
-        line = self._only_line
-        if not (line and line.lane == Lane.STEPS and (free := capacity.get(Lane.STEPS))):
+        if not (line := self._only_line):
             return []
         lease = (now + conf.LEASE, new_id(self._worker_id)[:-8], self._process, now)
         paused = list(limits.pause_keys(line.queue, line.workflow))
-        return queries.lease_front(sql, line.name, free, lease, now, paused, after)
+        leased = queries.lease_front(sql, line, capacity.get(Lane.STEPS, 0), lease, now, paused, after)
+        self._only_line = line if leased else None
+        return leased
 
     def _sorts_first(self, found: Found, now: float) -> bool:
         if not found.is_behind:

@@ -8,7 +8,7 @@ from ...host.sql import SQL, given_rows, to_json
 from ...models import EngineBacklog, EngineKey, EngineLine, EngineMessage
 from .messages import MESSAGES, Scope, within
 
-LINES, BACKLOGS = EngineLine._meta.db_table, EngineBacklog._meta.db_table
+LINES, BACKLOGS, KEYS = (model._meta.db_table for model in (EngineLine, EngineBacklog, EngineKey))
 # Among how many of the backlogs that can move a claim looks for the highest priority
 COMPARED_BACKLOGS = 200
 
@@ -18,17 +18,30 @@ _TOP_PRIORITY = (
     " ORDER BY priority DESC LIMIT 1"
 )
 _LANES = "lane IN ('steps', 'calls', 'suspects')"
+# Of a key without a rate or a pin. It counts each lease whose settings hold its name, so it may give too few.
+_FREE_SLOTS = f"""GREATEST(0, (
+    SELECT parallelism - (
+        SELECT COUNT(*) FROM {MESSAGES} WHERE state = 'leased' AND strpos(settings, key) > 0
+    ) FROM {KEYS} WHERE key = %s AND rate = 0 AND COALESCE(pinned_parallelism, pinned_rate) IS NULL
+    AND NOT is_paused
+))"""
 _LEASE_FRONT = f"""
     UPDATE {MESSAGES} SET state = 'leased', due = %s, lease = %s || right(id, 8), worker = %s, claimed_at = %s
     WHERE id = ANY(ARRAY(
         SELECT id FROM {MESSAGES} WHERE state = 'queued' AND line = %s AND COALESCE(
             (SELECT 1 FROM {MESSAGES} WHERE id = %s),
             (SELECT 1 FROM {MESSAGES} WHERE state = 'ready' AND {_LANES} AND due <= %s LIMIT 1),
-            (SELECT 1 FROM {LINES} WHERE held_by = '' AND name <> %s LIMIT 1),
+            (SELECT 1 FROM {LINES} WHERE held_by IN ('', %s) AND name <> %s LIMIT 1),
             (SELECT 1 FROM {BACKLOGS} WHERE {_LANES} AND wake_at <= %s LIMIT 1),
-            (SELECT 1 FROM {EngineKey._meta.db_table} WHERE is_paused AND key IN %s LIMIT 1)
-        ) IS NULL ORDER BY due, id LIMIT %s FOR UPDATE SKIP LOCKED
+            (SELECT 1 FROM {KEYS} WHERE is_paused AND key IN %s LIMIT 1)
+        ) IS NULL ORDER BY due, id LIMIT LEAST(%s, CASE WHEN %s <> '' THEN {_FREE_SLOTS} END)
+        FOR UPDATE SKIP LOCKED
     ))"""
+# It counts only the leases whose first key this is, so it may wake a backlog in vain, but never misses one.
+_WAKE = f"""
+    UPDATE {BACKLOGS} b SET wake_at = %s WHERE key = %s AND wake_at > %s
+    AND (SELECT COUNT(*) FROM {MESSAGES} WHERE flow_key = b.key AND state = 'leased')
+        < (SELECT COALESCE(pinned_parallelism, parallelism) FROM {KEYS} WHERE key = b.key)"""
 
 
 class Place(NamedTuple):
@@ -78,7 +91,7 @@ def first(sql: SQL, place: Place, scope: Scope, count: int) -> list[EngineLine]:
 
 def lease_front(
     sql: SQL,
-    line: str,
+    line: EngineLine,
     count: int,
     lease: tuple[float, str, str, float],
     now: float,
@@ -86,7 +99,12 @@ def lease_front(
     after: str,
 ) -> list[EngineMessage]:
     """``lease`` is the expiry, the token's start, the worker and the time. ``keys`` must not be paused."""
-    leased = sql.returning(EngineMessage, _LEASE_FRONT, *lease, line, after, now, line, now, keys, count)
+    name, key = line.name, line.keys
+    given = (*lease, name, after, now, key, name, now, keys, count, key, key)
+    leased = sql.returning(EngineMessage, _LEASE_FRONT, *given)
+    if key:
+        sql.execute(_WAKE, now, key, now, later=True)
+    sql.send()
     return sorted(leased, key=attrgetter("id"))
 
 

@@ -124,12 +124,12 @@ class Dispatcher:
         now, limit = clock.now(), GrowthLimit()
         if not delivered or now >= self.leases.next_renewal or self.has_reports_due(now):
             return None
-        if not all(can_finish(each, limit, now) for each in delivered):
+        if not all(can_finish(each, limit) for each in delivered):
             return None
         if not (sql := (transaction := Transaction(waits=False)).sql).alone():
             return None
         try:
-            answer, reports = finish(sql, delivered, now)
+            answer, reports = finish(sql, delivered, now, self.claimer.only_key)
             leased = self.claimer.lease_more(sql, capacity, now, delivered[0].claim.message.id)
             sql.send()
         except (DataError, IntegrityError, ProgrammingError, ValueError):

@@ -1,4 +1,4 @@
-"""Ends a batch of runs that went well from their first delivery to their last.
+"""Ends a batch of runs whose last steps went well.
 
 Such a run needs nothing read back and nothing reconciled, so on PostgreSQL its end and all its records are
 made from the batch, in one statement. If any run turns out to be otherwise, that changes nothing, and the
@@ -27,7 +27,7 @@ from ...protocol import values
 from ...protocol.commands import Care, EndRun, SaveStep
 from ...protocol.decision import Decision, describe
 from ...protocol.history import RUN, STEP, Entry, to_base64
-from ...protocol.reports import SLOW_STEP, DeliveryReport, Report, RunEnded, RunState, StepState
+from ...protocol.reports import DeliveryReport, Report, RunEnded, RunState, StepState
 from ...protocol.results import is_failure
 from ...protocol.settings import StepSettings
 from ...protocol.wire import kept_headers
@@ -47,7 +47,7 @@ RUNS, ENTRIES, MESSAGES, EVENTS, RECORDS, STEPS, DELIVERIES, DECISIONS = (
 _RUNS = given_rows(
     "postgresql",
     **dict.fromkeys(("pk", "message", "held", "entry_id", "body", "ending", "tries", "name", "own"), "text"),
-    **dict.fromkeys(("place", "bytes", "steps"), "integer"),
+    **dict.fromkeys(("place", "bytes", "steps", "first_length", "first_step"), "integer"),
     created="bigint",
     began="float8",
 )
@@ -71,10 +71,11 @@ _IS_READY = f"""
     AND (SELECT lease = held FROM {MESSAGES} WHERE id = message FOR UPDATE SKIP LOCKED)
     AND (SELECT 1 FROM {MESSAGES} WHERE run = pk AND id <> message LIMIT 1) IS NULL
     AND (SELECT 1 FROM {EVENTS} WHERE owner = pk LIMIT 1) IS NULL"""
-# Its record is as the trigger made it.
+# Its record has all that came before these reports.
 _RECORD = f"""
     SELECT id FROM {RECORDS} WHERE run_id = name AND created_ms = created
-    AND entry_count = 0 AND ended_at IS NULL FOR UPDATE SKIP LOCKED"""
+    AND entry_count >= first_length - 1 AND open_step_count <= 1
+    AND step_count - open_step_count = first_step - 1 AND ended_at IS NULL FOR UPDATE SKIP LOCKED"""
 _END_RUNS = f"""
     WITH batch AS ({_RUNS}), moment AS (SELECT %s::float8 AS at),
     checked AS MATERIALIZED (
@@ -90,7 +91,8 @@ _END_RUNS = f"""
     ),
     runs AS (
         UPDATE {RUNS} SET (state, ended_at, result, attempts, entry_count, size) = (
-            SELECT 'succeeded', at, ending, tries, place + 1, size + bytes FROM ready, moment WHERE pk = id
+            SELECT 'succeeded', at, ending, COALESCE(tries, attempts), place + 1, size + bytes
+            FROM ready, moment WHERE pk = id
         ) WHERE id = ANY(ARRAY(SELECT pk FROM ready))
     ),
     messages AS (DELETE FROM {MESSAGES} WHERE id = ANY(ARRAY(SELECT message FROM ready)))"""
@@ -100,9 +102,10 @@ _WRITE_RECORDS = f"""
     ),
     records AS (
         UPDATE {RECORDS} SET (state, result_json, headers, started_at, ended_at, entry_count, step_count) = (
-            SELECT 'succeeded', ending, own, to_timestamp(began), to_timestamp(at), place, steps
-            FROM ready, moment WHERE record = id
-        ), due_at = NULL, flow_key = '' WHERE id = ANY(ARRAY(SELECT record FROM ready))
+            SELECT 'succeeded', ending, own, LEAST(started_at, to_timestamp(began)), to_timestamp(at), place,
+            steps FROM ready, moment WHERE record = id
+        ), (due_at, flow_key, current_step, error, stall, open_step_count) = (NULL, '', '', '', '', 0)
+        WHERE id = ANY(ARRAY(SELECT record FROM ready))
     ),
     steps AS (
         INSERT INTO {STEPS} (run_id, number, name, kind, group_size, in_race, state, subject, flow_key,
@@ -114,6 +117,11 @@ _WRITE_RECORDS = f"""
             ),
             to_timestamp(asked), to_timestamp(began), to_timestamp(ended)
         FROM reports WHERE out IS NOT NULL
+        ON CONFLICT (run_id, number)
+        DO UPDATE SET (name, state, output_json, attempts, started_at, ended_at) = (
+            excluded.name, 'succeeded', excluded.output_json, 1,
+            LEAST({STEPS}.started_at, excluded.started_at), excluded.ended_at
+        )
     ),
     deliveries AS (
         INSERT INTO {DELIVERIES} (run_id, kind, message_id, retried, history_length, headers, body,
@@ -133,39 +141,47 @@ _WRITE_RECORDS = f"""
 _ANSWER = "SELECT EXISTS (SELECT 1 FROM ready)"
 
 
-def can_finish(attempt: Delivered, limit: intake.GrowthLimit, now: float) -> bool:
+def can_finish(attempt: Delivered, limit: intake.GrowthLimit) -> bool:
     claim, commands = attempt.claim, attempt.commands
     if not (commands and len(commands) == 2 and attempt.report and attempt.answer.ok):
         return False
     run, (result, ending) = claim.run, commands
     if not (isinstance(result, SaveStep) and isinstance(ending, EndRun)) or run.parent or run.deadline:
         return False
-    reports = [*claim.unrecorded, attempt.report]
+    reports = _reports(attempt)
+    # Any other kind of step is closed in the records by the delivery of its result.
+    before = (history := reports[0].request.history) and history.own_step
     return (
-        len(reports) == claim.history.length
-        and claim.turn_began > now - SLOW_STEP  # or its reports may have been recorded
+        (not before or (before.kind, before.group_size) == (RUN, 1))
         and all(map(_is_plain, reports))
         and not limit.outgrown(claim.history.length + 1, run.size + len(result.body) * 4 // 3)
     )
 
 
-def _is_plain(report: Report) -> bool:
+def _reports(attempt: Delivered) -> list[DeliveryReport]:
+    return [each for each in (*attempt.claim.unrecorded, attempt.report) if isinstance(each, DeliveryReport)]
+
+
+def _is_plain(report: DeliveryReport) -> bool:
     """A single step succeeded at its first attempt, or asked for its settings."""
-    if not isinstance(report, DeliveryReport) or report.warnings or report.request.retried:
+    if report.warnings or report.request.retried:
         return False
     step = report.step
     return step is not None and step.kind == RUN and not step.subject and not is_failure(step.out)
 
 
-def finish(sql: SQL, attempts: Sequence[Delivered], now: float) -> tuple[list[Any], list[Report]]:
-    """Add the statement. Once it is sent, the first list says whether the reports have become true."""
+def finish(sql: SQL, attempts: Sequence[Delivered], now: float, key: str) -> tuple[list[Any], list[Report]]:
+    """Add the statement. Once it is sent, the first list says whether the reports have become true.
+
+    It locks ``key``, whose backlog the caller sees to. The runs' other keys must have none.
+    """
     runs, rows, reports, keys = [], list[dict[str, Any]](), list[Report](), set[str]()
     decisions: dict[Decision, int] = {}
     for attempt in attempts:
         claim, run = attempt.claim, attempt.claim.run
         result, ending = cast(tuple[SaveStep, EndRun], attempt.commands)
-        own = cast(list[DeliveryReport], [*claim.unrecorded, attempt.report])
-        last = own[-1]
+        own = _reports(attempt)
+        last, first_length = own[-1], claim.history.length - len(own) + 1
         entry, text = (
             Entry(new_id("msg_"), to_base64(result.body), STEP),
             values.storable(ending.result.decode()),
@@ -184,17 +200,19 @@ def finish(sql: SQL, attempts: Sequence[Delivered], now: float) -> tuple[list[An
                 "place": claim.history.length,
                 "bytes": entry.size,
                 "steps": last.step.number if last.step else 0,
+                "first_length": first_length,
+                "first_step": own[0].step.number if own[0].step else 0,
                 "created": run.created_ms,
                 "began": own[0].started_at,
             }
         )
         keys.update(claim.message.settings.flow_keys)
-        rows += _describe(run.id, own, decisions) if conf.RECORD else ()
+        rows += _describe(run.id, own, first_length, decisions) if conf.RECORD else ()
         reports += [*own, RunEnded(run.address, now, RunState.SUCCEEDED, text, "", last.request)]
-    if keys:
-        # Under their locks, the next statement sees any line that they hold back. That needs the dispatcher.
-        queries.lock_keys(sql, sorted(keys))
-    given = (to_json(runs), now, conf.RECORD, keys)
+    if key or keys:
+        # Under their locks, the next statement sees any line that they hold back.
+        queries.lock_keys(sql, sorted({key, *keys}))
+    given = (to_json(runs), now, conf.RECORD, keys - {key})
     if not conf.RECORD:
         return sql.read(f"{_END_RUNS} {_ANSWER}", *given, later=True), reports
     decided = to_json(
@@ -207,10 +225,10 @@ _WITH_RECORDS = f"{_END_RUNS}, {_WRITE_RECORDS} {_ANSWER}"
 
 
 def _describe(
-    run_pk: str, reports: list[DeliveryReport], decisions: dict[Decision, int]
+    run_pk: str, reports: list[DeliveryReport], first_length: int, decisions: dict[Decision, int]
 ) -> list[dict[str, Any]]:
     rows, queued, asked = [], None, None
-    for length, report in enumerate(reports, 1):
+    for length, report in enumerate(reports, first_length):
         request, step = report.request, report.step
         assert step
         row = {

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 from django.db import Error, OperationalError, connections
 
 from ...host.database import pooler_mode
+from ...host.sql import forget_prepared
 from . import safeguards
 
 T = TypeVar("T")
@@ -172,6 +173,7 @@ class Session:
                     mode = pooler_mode(database.alias, cursor)
                     if mode in (None, "session"):
                         cursor.execute("DISCARD ALL")
+                        forget_prepared(raw)
                         if database.pool:  # which sets the time zone and the role only once
                             database._configure_connection(raw)
         except database.Database.Error:
