@@ -8,6 +8,7 @@ from .exceptions import NonRetryableError as NonRetryableError
 from .exceptions import RetryAfterError as RetryAfterError
 from .exceptions import RunCanceled as RunCanceled
 from .exceptions import RunFailed as RunFailed
+from .exceptions import RunIdTaken as RunIdTaken
 from .exceptions import RunNotFound as RunNotFound
 from .exceptions import StepFailed as StepFailed
 from .exceptions import StepTimeout as StepTimeout
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .middleware import Middleware as Middleware
     from .protocol.names import RunId as RunId
     from .protocol.options import Debounce as Debounce
+    from .protocol.options import Exclusive as Exclusive
     from .protocol.schedules import Schedule as Schedule
     from .protocol.schedules import ScheduleStatus as ScheduleStatus
     from .protocol.settings import FlowControl as FlowControl
@@ -38,6 +40,7 @@ else:
     _HOMES = {
         "Client": ".client",
         "Debounce": ".protocol.options",
+        "Exclusive": ".protocol.options",
         "Failure": ".protocol.wire",
         "FlowControl": ".protocol.settings",
         "Middleware": ".middleware",

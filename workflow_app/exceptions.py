@@ -30,8 +30,8 @@ class RetryAfterError(WorkflowError):
 class StepFailed(WorkflowError):
     """A step's failure was recorded, by ``catch``, ``catch_exhausted`` or a saga. Raised on every replay."""
 
-    # Whether it has left a saga, which has executed its undos
-    is_undone = False
+    # Once it has left a saga that had undos: a sentence on how those went
+    undone = ""
 
     def __init__(self, step: str, type: str, message: str) -> None:
         super().__init__(step, type, message)
@@ -52,6 +52,14 @@ class RunNotFound(WorkflowError, LookupError):
 
     def __str__(self) -> str:
         return f"The broker knows no run {self.run_id}. Check the id; it may have been pruned."
+
+
+class RunIdTaken(WorkflowError, ValueError):
+    """A trigger has started nothing, since a run of another workflow has its id."""
+
+
+class RunTimeout(NonRetryableError):
+    """A run did not end within its ``run_timeout``."""
 
 
 class RunFailed(WorkflowError):

@@ -32,6 +32,8 @@ SENTRY = "workflow_app.contrib.sentry.Sentry"
 class Middleware:
     """List subclasses in ``WORKFLOW["MIDDLEWARE"]``, outermost first. All threads share one instance."""
 
+    _carries_to_schedules = True
+
     def carry(self) -> Mapping[str, Any] | None:
         """Called at a trigger. What it returns travels, as JSON, with the run and its children."""
         return None
@@ -105,10 +107,12 @@ def key_of(middleware: Middleware) -> str:
     return type(middleware).__name__
 
 
-def carrying(options: RunOptions) -> RunOptions:
-    """The options of a run that is triggered here and now."""
+def carrying(options: RunOptions, *, is_lasting: bool = False) -> RunOptions:
+    """The options of a run that is triggered here and now, or the lasting ones of a schedule."""
     carried = {}
     for each in installed():
+        if is_lasting and not each._carries_to_schedules:
+            continue
         given, what = each.carry(), f"What {key_of(each)}.carry() returned"
         if not isinstance(given, Mapping | None):
             raise InvalidValue(f"{what} must be a dict or None, not {type(given).__name__}.")

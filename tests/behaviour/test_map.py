@@ -1,7 +1,7 @@
 import pytest
 
 from workflow_app import steps
-from workflow_app.engine.runs import children
+from workflow_app.engine.runs import children, chores
 from workflow_app.execution.steps import children as map_step
 from workflow_app.models import EngineMap, EngineMapItem, EngineMessage, EngineRun, RunStep
 
@@ -34,7 +34,7 @@ def states(run_id):
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(children, "BATCH_LENGTH", 2)
-    monkeypatch.setattr(children, "MAX_LOCKED", 3)
+    monkeypatch.setattr(chores, "MAX_LOCKED", 3)
 
 
 @pytest.mark.parametrize("payloads", [[], [None], ["123", {"name": "Zoë 🎉\x00"}, False]])
@@ -119,7 +119,7 @@ def test_children_go_with_their_parent_and_the_rest_never_start(site):
     assert site.client.cancel(run_id) == 1
 
     assert states(run_id) == ["canceled"] * 6
-    assert EngineMessage.objects.count() == EngineMapItem.objects.count() == 0
+    assert not EngineMessage.objects.exists()
 
 
 def test_a_cancel_inside_a_saga_reaches_the_children_and_then_undoes(site):
@@ -137,14 +137,13 @@ def test_a_cancel_inside_a_saga_reaches_the_children_and_then_undoes(site):
     assert (site.finish(run_id).state, undo.calls) == ("canceled", 1)
 
 
-def test_a_worker_cancels_those_that_one_transaction_has_no_room_for(site, small_batches):
+def test_a_cancel_reaches_those_that_one_transaction_has_no_room_for(site, small_batches):
     run_id = site.start(parent_of(site, napper(site), [5] * 7))
 
     site.client.cancel(run_id)
-    assert states(run_id).count("canceled") == 2
+    assert states(run_id) == ["canceled"] * 7
     site.settle()
 
-    assert states(run_id) == ["canceled"] * 7
     assert not EngineMessage.objects.exists()
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 from cryptography.fernet import Fernet
 
-from workflow_app import Middleware, NonRetryableError, steps
+from workflow_app import Debounce, Middleware, NonRetryableError, Schedule, steps
+from workflow_app.testing import WorkflowTester
 
 from .helpers import Work, one_step
 
@@ -230,3 +231,26 @@ def test_what_cannot_be_carried_starts_no_run(site, monkeypatch, carried, messag
 def test_a_callers_headers_cannot_choose_what_is_carried(site):
     with pytest.raises(ValueError, match="belongs to the protocol"):
         site.start(one_step(site, int), headers={"Workflow-App-Carried": '{"Tenant":{"name":"other"}}'})
+
+
+def test_a_debounced_run_has_the_tenant_and_the_headers_of_its_payload(site):
+    site.configure(MIDDLEWARE=[f"{__name__}.Tenant"])
+    flow = site.serve(
+        lambda c: c.run("see", lambda: [c.request_payload, tenant.get(), c.headers["x-for"]]), "flow"
+    )
+    for name in ("acme", "globex"):
+        with as_tenant(name):
+            run_id = flow.trigger(name, headers={"X-For": name}, debounce=Debounce("shared", "1m"))
+
+    assert site.finish(run_id).result == ["globex"] * 3
+
+
+def test_a_schedule_carries_the_tenant_that_made_it(site):
+    site.configure(MIDDLEWARE=[f"{__name__}.Tenant"])
+    flow = one_step(site, tenant.get)
+    with WorkflowTester() as workflows:
+        with as_tenant("acme"):
+            site.client.schedule("hourly", flow, Schedule(every="1h"))
+        workflows.advance("2h")
+
+        assert [run.result for run in workflows.runs] == ["acme"] * 2

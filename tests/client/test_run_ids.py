@@ -77,14 +77,16 @@ def test_the_engine_follows_a_resume_without_records(site):
     assert (site.client.cancel("order"), site.log(resumed).state) == (1, "canceled")
 
 
-def test_a_newer_run_of_the_id_is_canceled_in_place_of_the_resumed_one(either_site):
+@pytest.mark.parametrize("retry", ["resume", "restart"])
+def test_an_id_stays_taken_while_its_run_goes_on_under_another(either_site, retry):
     site = either_site
     moods = serve_moody(site)
-    resumed = site.client.resume(start(site, moods, "fail"))
-    start(site, moods, "wait")
+    newest = getattr(site.client, retry)(start(site, moods, "fail"))
 
+    assert start(site, moods, "wait").created is False
+    assert [log.run_id for log in site.client.logs(state="running")] == [newest]
     assert [site.client.cancel("order") for _ in range(2)] == [1, 0]
-    assert (site.log("order").state, site.log(resumed).state) == ("canceled", "running")
+    assert start(site, moods, "wait").created is True
 
 
 @pytest.mark.parametrize("by_id", [False, True])

@@ -69,7 +69,7 @@ def test_claims_wakes_cancels_broadcasts_and_prunes_do_not_go_through_a_backlog(
     [behind] = runs.start(Quick)
     worker = deployment.worker()
     assert runs.results(behind) == [worker.pid]
-    eventually(lambda: WorkflowRun.objects.filter(state="running").count() > 10)  # the key has woken twice
+    eventually(lambda: WorkflowRun.objects.filter(state="succeeded").count() > 11)  # the key has woken twice
     worker.terminate()
     assert worker.exit_status() == 0
     assert client.cancel(*(f"{held}{number}" for number in range(90_000, 90_200))) == 200

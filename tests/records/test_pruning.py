@@ -142,8 +142,9 @@ def test_a_receipt_outlives_its_run_while_a_successor_can_use_it(site):
     assert pruned(include_resumable=True) == {}
     assert (site.finish(third).result, Group.objects.count()) == ("group 0", 1)
 
-    assert pruned() == {"engine runs": 2, "receipts": 1, "records": 2}
-    assert WorkflowRun.objects.get().origin is None
+    assert (pruned(), site.client.result(first)) == ({}, "group 0")
+    site.advance(31 * DAY)
+    assert pruned() == {"engine runs": 3, "receipts": 1, "records": 3}
 
 
 def test_a_resumed_runs_old_id_still_reaches_it(site):
@@ -251,7 +252,9 @@ def test_a_run_that_is_resumed_while_it_is_being_judged_is_left(site, monkeypatc
     site.run(site.serve(ordering), "fail", run_id="failed")
     site.advance(31 * DAY)
     discard = Engine.discard
-    monkeypatch.setattr(Engine, "discard", lambda *given: site.client.resume("failed") and discard(*given))
+    monkeypatch.setattr(
+        Engine, "discard", lambda *given, **_: site.client.resume("failed") and discard(*given)
+    )
 
     assert +prune("30d", include_resumable=True) == {}
 

@@ -23,7 +23,7 @@ def parse_arguments():
 
 
 def simulate(arguments):
-    from . import search
+    from . import operators, search
     from .scenarios import Fault, Mode, Scenario
 
     seed = secrets.randbelow(10**6) if arguments.seed is None else arguments.seed
@@ -35,6 +35,7 @@ def simulate(arguments):
         shrink=not arguments.no_shrink,
         seconds=arguments.seconds,
     )
+    operators.at_random((arguments.examples or 1000) // 4, seed, counts)
     for mode in () if arguments.no_sweep else Mode:
         for fault in (Fault.CRASH_BEFORE_COMMIT, Fault.CRASH_AFTER_COMMIT, Fault.PUBLISH_UNCONFIRMED):
             counts += search.at_each_opportunity(Scenario(mode, [search.EVERY_KIND], workers=1), fault)

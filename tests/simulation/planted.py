@@ -13,18 +13,19 @@ from typing import NamedTuple
 from hypothesis import strategies as st
 
 from workflow_app import StepSettings
+from workflow_app.engine import pruning
 from workflow_app.engine.queue import claims, limits, lines
 from workflow_app.engine.queue.search import Room
-from workflow_app.engine.runs import attempts, children, interruptions, successors
+from workflow_app.engine.runs import attempts, children, holds, interruptions, lifecycle, successors
 from workflow_app.engine.store import messages
 from workflow_app.engine.worker import dispatcher
 from workflow_app.execution.saga import Saga
 from workflow_app.host.stopping import Stop
-from workflow_app.models import EngineMap, Receipt
+from workflow_app.models import EngineMap, EngineRun, Receipt
 from workflow_app.protocol.history import History
 
+from . import operators, search
 from . import scenarios as s
-from . import search
 from .journal import Broken
 from .simulation import Simulation
 
@@ -38,6 +39,8 @@ class Bug(NamedTuple):
     programs: object = None
 
 
+# In place of programs: it shows only in what operators do.
+OPERATORS = object()
 WRITE = s.Run(atomic=True)
 TIMED = StepSettings(s.KEYS["one"], retries=1, retry_delay="0", timeout="1h")
 FAILS = s.Saga([(WRITE, WRITE), (WRITE, WRITE), (s.Run(TIMED, True, failures=2, overrun="hangs"), WRITE)])
@@ -93,8 +96,8 @@ BUGS = [
     Bug(
         "A generation drops the kept events",
         successors.begin_generation,
-        "owner=run.id",
-        "owner=last.id",
+        "= last.identity, None",
+        "= None, None",
         st.just([s.Program([[s.Run()], [s.Sleep(3)], [s.Continue()], [s.Wait("paid", 8)]])]),
     ),
     Bug("Undos execute in the order of their steps", Saga._execute, "reversed(undos)", "undos"),
@@ -120,6 +123,43 @@ BUGS = [
         st.just([s.Program([[s.Run(TIMED, failures=1, overrun="hangs")]])]),
     ),
     Bug("A pause holds nothing back", limits.Gate.room.fget, "self.key.is_paused", "False"),
+    Bug(
+        "A resume frees the run's id",
+        lifecycle.start,
+        "newest[run_id].is_live",
+        "previous.is_live",
+        OPERATORS,
+    ),
+    Bug(
+        "A prune cuts an id off from its run",
+        pruning._expired,
+        "if run.id not in held",
+        "if (run.state == 'failed' and not run.dlq_id) or run.id not in held",
+        OPERATORS,
+    ),
+    Bug("A second run takes an exclusive key", holds.take_turn, "holds=is_free", "holds=True", OPERATORS),
+    Bug(
+        "A rerun goes on from an undone result",
+        successors.rerun,
+        "first < number <= last",
+        "False",
+        OPERATORS,
+    ),
+    Bug(
+        "A cancel misses earlier generations' children",
+        lifecycle._describe,
+        "parent.identity",
+        "parent.id",
+        OPERATORS,
+    ),
+    Bug("A paused run goes on", EngineRun.is_held.fget, "self.is_paused or ", "", OPERATORS),
+    Bug(
+        "A resume drops the kept events",
+        successors._successor,
+        "    if identity:",
+        "    transaction.close(ended)\n    if identity:",
+        OPERATORS,
+    ),
 ]
 
 
@@ -147,14 +187,19 @@ def catch(bug, examples, seed):
     counts, started = Counter(), time.monotonic()
     try:
         with planted(bug):
-            search.at_random(examples=examples, seed=seed, shrink=False, counts=counts, programs=bug.programs)
+            if bug.programs is OPERATORS:
+                operators.at_random(examples, seed, counts)
+            else:
+                search.at_random(
+                    examples=examples, seed=seed, shrink=False, counts=counts, programs=bug.programs
+                )
     except Broken as error:
         broken = error
     else:
         print(f"SURVIVED  {bug.name}", flush=True)
         return False
     # It counts only if the same scenario passes without the bug.
-    Simulation(broken.scenario).play()
+    (operators.Shift if bug.programs is OPERATORS else Simulation)(broken.scenario).play()
     passed = sum(count for name, count in counts.items() if name.startswith("scenario"))
     print(f"caught    {bug.name}")
     print(f"          scenario {passed + 1}, {time.monotonic() - started:.1f} s: {broken!s:.150}", flush=True)

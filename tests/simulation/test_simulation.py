@@ -2,8 +2,8 @@ import pytest
 
 from workflow_app import FlowControl, StepSettings
 
+from . import operators, search
 from . import scenarios as s
-from . import search
 from .journal import Broken
 from .planted import BUGS, planted
 from .simulation import Simulation
@@ -66,3 +66,9 @@ def test_each_bug_can_still_be_planted(bug):
     code = bug.function.__code__
     with planted(bug):
         assert bug.function.__code__ is not code
+
+
+@pytest.mark.slow
+def test_what_operators_do_in_any_order_keeps_every_guarantee():
+    counts = operators.at_random(4, 0)
+    assert counts["operator's resume"] > 0 < counts["operator's trigger"]

@@ -1,12 +1,13 @@
 """Callers that race for a debounce key, a unique id or an event's key, beside a real worker."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.db import transaction
 
 from tests.support.processes import Deployment, default_database, eventually
-from workflow_app import Client, Debounce
+from workflow_app import Client, Debounce, Exclusive
 
 from . import racing
 from .project.workflows import Quick
@@ -58,6 +59,42 @@ def test_two_triggers_of_a_unique_id_make_one_run(race, commits):
 
     assert race(trigger, trigger, commits)[1].created is not commits
     assert len(list(Client().logs(f"unique-{commits}"))) == 1
+
+
+@pytest.mark.parametrize("kind", ["debounce", "queue", "skip", "replace"])
+def test_two_transactions_that_take_two_keys_in_either_order_both_commit(database, kind):
+    both_have_one = threading.Barrier(2)
+
+    def trigger(key):
+        key = f"{kind}-{key}"
+        if kind == "debounce":
+            return Quick.trigger({}, debounce=Debounce(key, "2s"))
+        return Quick.trigger({}, exclusive=Exclusive(key, kind), delay="2s")
+
+    def request(keys):
+        with default_database(database), transaction.atomic():
+            first = trigger(keys[0])
+            both_have_one.wait(30)
+            second = trigger(keys[1])
+            both_have_one.wait(30)
+        return first, second
+
+    with ThreadPoolExecutor(2) as threads:
+        (a, late_b), (b, late_a) = threads.map(request, ["ab", "ba"])
+
+    eventually(lambda: all(Client().status(each).state == "succeeded" for each in (late_a, late_b)))
+    is_taken_in = [Client().status(late).run_id == first for late, first in ((late_a, a), (late_b, b))]
+    assert is_taken_in == [kind in ("debounce", "skip")] * 2
+
+
+def test_a_run_that_queues_in_an_open_transaction_gets_the_key_of_one_that_ends_meanwhile():
+    holder = racing.Waits.trigger(exclusive=Exclusive("handed on"), run_timeout="1s")
+    with transaction.atomic():
+        query("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        waiter = Quick.trigger({}, exclusive=Exclusive("handed on"))
+        eventually(lambda: Client().status(holder).has_ended)
+
+    eventually(lambda: Client().status(waiter).state == "succeeded")
 
 
 def test_two_events_with_one_key_count_once_before_their_run_exists(race):

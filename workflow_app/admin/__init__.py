@@ -31,7 +31,7 @@ class WorkflowRunAdmin(RunListPages, SingleRunPages, BulkPages, FlowPages, Summa
             urls.append(self._path(f"flow-control/{name}/", partial(self.control_view, name=name), name))
         for kind in ACTIONS:
             view = partial(self.action_view, kind=kind)
-            urls.append(self._path(f"<int:object_id>/{kind.name}/", view, kind.name))
+            urls.append(self._path(f"<int:object_id>/{kind.name}/", view, kind.url_name()))
         return urls + super().get_urls()
 
 

@@ -1,29 +1,27 @@
 """What an operator can do to a run. Each action goes to the broker, and the records follow."""
 
 from abc import ABC, abstractmethod
-from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from django import forms
 from django.contrib import messages
-from django.db import transaction
 from django.db.models import Count, Exists, Min, OuterRef, Q
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..client import Client
-from ..client.reasons import canceling, not_woken
-from ..conf import conf
+from ..client import Client, lineage
+from ..client.reasons import conditions, is_undoing, not_woken
+from ..engine.runs.successors import can_take_cancel_back
 from ..exceptions import BrokerError
-from ..execution.broker import Feature, get_broker
+from ..execution.broker import Feature, broker_class, get_broker
 from ..host import clock
-from ..host.database import connection
-from ..models import RunStep, WorkflowRun
+from ..models import EngineRun, RunStep, WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
 from ..protocol import values
+from ..protocol.commands import Care
 from ..protocol.history import MAP, WAIT, History
-from ..protocol.results import UNDONE
+from ..protocol.results import PARTLY_UNDONE, UNDONE
 from ..records.pruning import is_same
 from ..records.refresh import note_answer, refresh
 from .pages import FAULTS, Runs, isolated
@@ -32,20 +30,6 @@ from .pages import FAULTS, Runs, isolated
 MAX_CHOICES = 200
 # Descendants that the confirmation of a cancel lists
 MAX_NAMED = 10
-
-_RUNS = WorkflowRun._meta.db_table
-# A run and its descendants. A resumed run inherits the children of its origin, whose first message it shares.
-_FAMILY = f"""
-    WITH RECURSIVE earlier (id, origin_id, first_message_id) AS (
-        SELECT id, origin_id, first_message_id FROM {_RUNS} WHERE id = %s
-        UNION SELECT run.id, run.origin_id, run.first_message_id FROM earlier JOIN {_RUNS} run
-        ON run.id = earlier.origin_id AND run.first_message_id = earlier.first_message_id
-    ), family (id) AS (
-        SELECT id FROM earlier
-        UNION SELECT run.id FROM family JOIN {_RUNS} run
-        ON run.parent_id = family.id OR (run.origin_id = family.id AND run.parent_id IS NOT NULL)
-    ) SELECT run.id, run.state FROM family JOIN {_RUNS} run ON run.id = family.id
-"""
 
 
 class Done(NamedTuple):
@@ -67,6 +51,10 @@ class Action(ABC):
         self.run = run
 
     @classmethod
+    def url_name(cls) -> str:
+        return cls.name
+
+    @classmethod
     def candidates(cls, runs: Runs) -> Runs:
         """The runs that a bulk action selects. ``is_possible`` checks each again in its turn."""
         return runs
@@ -80,6 +68,22 @@ class Action(ABC):
     @abstractmethod
     def perform(self, fields: dict[str, Any]) -> Done: ...
 
+    @cached_property
+    def row(self) -> EngineRun | None:
+        """The engine's own, for what the records do not know."""
+        rows = EngineRun.objects.filter(run_id=self.run.run_id, created_ms=self.run.created_ms or 0)
+        return rows.defer("result", "failure", "attempts").first() if broker_class().is_local else None
+
+    @property
+    def owes_undos(self) -> bool:
+        return self.run.state == WorkflowRun.State.FAILED and bool(self.row and self.row.owes_undos)
+
+    def _asking_for_force(self, form: forms.Form) -> forms.Form:
+        if self.owes_undos:
+            hint = _("It has failed in a saga. To execute the undos instead, resume or cancel it.")
+            form.fields["force"] = forms.BooleanField(label=_("Leave its undos undone"), help_text=hint)
+        return form
+
     def _is_newest(self) -> bool:
         """The broker is given only an id, and takes the newest run that has it."""
         newer = WorkflowRun.objects.filter(run_id=self.run.run_id, created_at__gt=self.run.created_at)
@@ -87,13 +91,13 @@ class Action(ABC):
 
 
 class Family:
-    """The other live runs that a cancel concerns, by the records."""
+    """The other live runs that a cancel concerns."""
 
     def __init__(self, run: WorkflowRun) -> None:
         live = WorkflowRun.objects.filter(state__in=LIVE_STATES).only("run_id", "workflow", "state")
-        descendants = _live_descendants(run)
+        descendants = lineage.live_descendants([run.run_id])
         self.count, self.unnamed = len(descendants), len(descendants[MAX_NAMED:])
-        self.named = live.filter(pk__in=descendants[:MAX_NAMED]).order_by("id")
+        self.named = live.filter(run_id__in=descendants[:MAX_NAMED]).order_by("id")
         # On QStash a map is a group, whose children go on.
         maps = RunStep.objects.filter(run=run, kind=MAP, ended_at__isnull=True)
         self.cancels_map_children = Feature.LARGE_MAPS.is_active and maps.exists()
@@ -114,18 +118,6 @@ class Family:
         return _("The parent wakes as soon as this run has ended.")
 
 
-def _live_descendants(run: WorkflowRun) -> list[int]:
-    is_postgresql = connection().vendor == "postgresql"
-    with (
-        transaction.atomic(conf.DATABASE) if is_postgresql else nullcontext(),
-        connection().cursor() as cursor,
-    ):
-        if is_postgresql:  # its planner expects huge families, and would take a second to compile the query
-            cursor.execute("SET LOCAL jit = off")
-        cursor.execute(_FAMILY, [run.pk])
-        return sorted(pk for pk, state in cursor.fetchall() if state in LIVE_STATES and pk != run.pk)
-
-
 class ChildrenForm(forms.Form):
     children = forms.BooleanField(label=_("Cancel the live runs below it too"), required=False)
 
@@ -133,8 +125,8 @@ class ChildrenForm(forms.Form):
 class Cancel(Action):
     name, title = "cancel", _("Cancel run")
     consequence = _(
-        "No further step will start, and the run cannot be resumed. A step that is running is not "
-        "interrupted, and on_failure is not called. Only a saga is undone, and only on the embedded engine."
+        "No further step will start. A step that is running is not interrupted, and on_failure is not "
+        "called. On the embedded engine a saga is undone, and a run that has none to undo can be resumed."
     )
 
     @classmethod
@@ -146,7 +138,8 @@ class Cancel(Action):
         return Family(self.run)
 
     def is_possible(self) -> bool:
-        return not self.run.has_ended and self._is_newest() and not canceling([self.run.run_id])
+        may_end = not self.run.has_ended or self.owes_undos
+        return may_end and self._is_newest() and not is_undoing(self.run.run_id)
 
     def form(self, data: Any = None) -> forms.Form:
         # A ticked box counts even if the children that the page showed have ended since.
@@ -162,9 +155,36 @@ class Cancel(Action):
                 message, level = f"{message} {problem}", messages.WARNING
             else:
                 message = gettext("Canceled the run, and the live runs below it.")
-        if canceling([self.run.run_id]):
+        run_id = lineage.successors([self.run.run_id]).get(self.run.run_id, "")
+        if is_undoing(run_id or self.run.run_id):
             message += " " + gettext("It ends once its saga is undone.")
-        return Done(message, level)
+        return Done(message, level, run_id)
+
+
+class Pause(Action):
+    name, title, done_message = "pause", _("Pause"), _("Paused the run.")
+    consequence = _("No further step of the run, or of its map's children, starts. A running step finishes.")
+    # The run's conditions in which it applies
+    applies_in: tuple[str | None, ...] = (None, "awaits_key")
+
+    @classmethod
+    def url_name(cls) -> str:
+        """The page of flow control has the plain names."""
+        return f"{cls.name}_run"
+
+    def is_possible(self) -> bool:
+        run_id, is_live = self.run.run_id, Feature.RUN_PAUSES.is_active and not self.run.has_ended
+        return is_live and conditions([run_id]).get(run_id) in self.applies_in and self._is_newest()
+
+    def perform(self, fields: dict[str, Any]) -> Done:
+        getattr(Client(), self.name)(run_id=self.run.run_id)
+        return Done(str(self.done_message))
+
+
+class Unpause(Pause):
+    name, title, done_message = "unpause", _("Unpause"), _("Unpaused the run.")
+    consequence = _("The run, and its map's children, go on from where they stand.")
+    applies_in = ("run_paused",)
 
 
 def cancel_children(run_ids: list[str]) -> str:
@@ -201,22 +221,37 @@ class Retry(FailedRunAction):
         for failed in Client().failed(self.run.run_id):
             if self.run.created_ms and (failed.address.created_ms or 0) > self.run.created_ms:
                 raise BrokerError(gettext("This run is not retried, since a newer run has its id."))
-        run_id = getattr(Client(), self.name)(self.run.run_id)
+        run_id = getattr(Client(), self.name)(self.run.run_id, **fields)
         return Done(self.done_message % run_id, run_id=run_id)
 
 
 class Resume(Retry):
     name, title, done_message = "resume", _("Resume"), _("Resumed as %s.")
-    consequence = _("A new run goes on from the step that failed. Steps that succeeded do not run again.")
+    consequence = _(
+        "It goes on under a new id, from where it stopped. Steps that succeeded do not run again."
+    )
 
     @classmethod
     def candidates(cls, runs: Runs) -> Runs:
-        return super().candidates(runs).exclude(error__endswith=UNDONE)
+        if not broker_class().is_local:
+            return (
+                super().candidates(runs).exclude(Q(error__endswith=UNDONE) | Q(error__endswith=PARTLY_UNDONE))
+            )
+        rows = EngineRun.objects.filter(run_id=OuterRef("run_id"), created_ms=OuterRef("created_ms"))
+        return super().candidates(runs).exclude(Exists(rows.filter(care=Care.UNDONE)))
+
+    def is_possible(self) -> bool:
+        if self.run.state == WorkflowRun.State.CANCELED:
+            return bool(self.row and can_take_cancel_back(self.row)) and self._is_newest()
+        return super().is_possible()
 
 
 class Restart(Retry):
     name, title, done_message = "restart", _("Restart"), _("Restarted as %s.")
     consequence = _("A new run starts with the same payload. Every step runs again, with its side effects.")
+
+    def form(self, data: Any = None) -> forms.Form:
+        return self._asking_for_force(forms.Form(data))
 
 
 class Discard(FailedRunAction):
@@ -225,12 +260,15 @@ class Discard(FailedRunAction):
     name, title = "discard", _("Discard")
     consequence = _("The run is given up. It stays in the list, and can no longer be resumed or restarted.")
 
+    def form(self, data: Any = None) -> forms.Form:
+        return self._asking_for_force(forms.Form(data))
+
     def perform(self, fields: dict[str, Any]) -> Done:
         # The client's discard would take the newest failed run of the id, so this run's entry is looked up.
         # If the broker has none, the run was discarded elsewhere, and only its record is behind.
         failed = Client().failed(self.run.run_id)
         if dlq_ids := [each.dlq_id for each in failed if is_same(each, self.run)]:
-            get_broker().discard(dlq_ids)
+            get_broker().discard(dlq_ids, **fields)
         WorkflowRun.objects.filter(pk=self.run.pk).update(is_discarded=True)
         return Done(gettext("Discarded the run."))
 
@@ -266,12 +304,13 @@ class Rerun(Action):
         # A name that occurs twice does not say where to begin.
         steps = RunStep.objects.filter(run=self.run).exclude(name="").values("name")
         once = steps.annotate(count=Count("*"), first=Min("number")).filter(count=1).order_by("first")
-        return RerunForm(data, list(once.values_list("name", flat=True)[: MAX_CHOICES + 1]), self._successors)
+        names = list(once.values_list("name", flat=True)[: MAX_CHOICES + 1])
+        return self._asking_for_force(RerunForm(data, names, self._successors))
 
     def perform(self, fields: dict[str, Any]) -> Done:
         if self._successors != (fields["successors"] or 0):
             raise BrokerError(gettext("Another run was just made from this one. Look at that first."))
-        run_id = Client().rerun(self.run.run_id, from_step=fields["step"])
+        run_id = Client().rerun(self.run.run_id, from_step=fields["step"], force=fields.get("force", False))
         message = gettext("Rerun from the step “%(step)s” as %(id)s.")
         return Done(message % {"step": isolated(fields["step"]), "id": run_id}, run_id=run_id)
 
@@ -315,7 +354,7 @@ class Notify(Action):
     consequence = _("The run stops waiting, and goes on with this data. No other run gets the event.")
 
     def is_possible(self) -> bool:
-        return bool(self._open_waits) and self._is_newest() and not canceling([self.run.run_id])
+        return bool(self._open_waits) and self._is_newest() and not is_undoing(self.run.run_id)
 
     def form(self, data: Any = None) -> forms.Form:
         return EventForm(data, self._open_waits)
@@ -370,4 +409,4 @@ class Refresh(Action):
         return Done(gettext("The broker has no log of this run."), messages.WARNING)
 
 
-ACTIONS: list[type[Action]] = [Resume, Restart, Rerun, Discard, Notify, Cancel, Refresh]
+ACTIONS: list[type[Action]] = [Resume, Restart, Rerun, Discard, Notify, Unpause, Pause, Cancel, Refresh]

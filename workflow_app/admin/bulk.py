@@ -161,7 +161,6 @@ class BulkPages(RunPages):
                 break
         if job.pks and (errors_in_a_row >= MAX_ERRORS_IN_A_ROW or (errors_in_a_row and not acted)):
             obstacle = gettext("It has stopped, since its latest attempts all failed. The reasons are below.")
-        # One call for the whole batch, since each search for descendants goes through the live runs.
         if job.children and acted and (problem := cancel_children(acted)):
             obstacle = job.children_problem = problem
         return obstacle

@@ -23,6 +23,7 @@ from django.utils.formats import date_format, number_format
 from django.utils.html import format_html, format_html_join
 from django.utils.http import urlencode
 from django.utils.safestring import SafeString
+from django.utils.translation import gettext as _
 from django.utils.translation import ngettext
 
 from ..client.reasons import local_time
@@ -94,7 +95,7 @@ class RunPages(Pages):
     _model_name = "workflowrun"
 
     def has_action_permission(self, request: HttpRequest, name: str, obj: WorkflowRun) -> bool:
-        return self._may(request, name)
+        return self._may(request, "pause" if name == "unpause" else name)
 
 
 def paginate(request: HttpRequest, items: Any, size: int) -> "Page[Any]":
@@ -105,6 +106,16 @@ def latest_changes(model: type[models.Model], **lookups: Any) -> list[LogEntry]:
     """The admin's newest log entries, for a page whose subjects have no history page."""
     entries = LogEntry.objects.filter(content_type=get_content_type_for_model(model), **lookups)
     return list(entries.select_related("user").order_by("-id")[:MAX_CHANGES])
+
+
+def state_badge(run: Any) -> tuple[str, object]:
+    """The colour and the label of a record that has been given its ``condition``."""
+    special = {
+        "canceling": ("canceled", _("canceling")),
+        "timed_out": ("warning", _("undoing")),
+        "run_paused": ("warning", _("paused")),
+    }
+    return special.get(run.condition, (run.state, run.get_state_display()))
 
 
 def moment(at: datetime) -> str:

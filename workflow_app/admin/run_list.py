@@ -20,7 +20,6 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..client import reasons
-from ..client.reasons import canceling
 from ..codecs import encryption
 from ..conf import conf
 from ..execution.broker import Feature
@@ -31,7 +30,7 @@ from ..protocol.history import CALL
 from ..protocol.names import RUN_PREFIX
 from ..protocol.values import storable
 from ..records.listing import Watchdog
-from .pages import RunPages, Runs, day_and_time, isolated, label_links, visible
+from .pages import RunPages, Runs, day_and_time, isolated, label_links, state_badge, visible
 from .summaries import LastDay, group_failures
 
 # Runs are counted up to this number, and more are shown with a plus.
@@ -106,11 +105,11 @@ class RunList(ChangeList):
         watchdog, runs = Watchdog(), self.root_queryset
         page: list[Any] = list(self.result_list)
         late = watchdog.overdue(runs.filter(pk__in=[run.pk for run in page])).values_list("pk", flat=True)
-        undoing = canceling([run.run_id for run in page])
+        conditions = reasons.conditions([run.run_id for run in page])
         successors = dict(runs.filter(origin__in=page).order_by("id").values_list("origin", "id"))
         for run in page:
             run.is_overdue, run.successor = run.pk in late, successors.get(run.pk)
-            run.is_canceling = run.run_id in undoing and not run.has_ended
+            run.condition = None if run.has_ended else conditions.get(run.run_id)
 
         states = {state: title for state, title in State.choices if state != State.CONTINUED}
         counts = {state: bounded_count(runs.filter(state=state)) for state in states}
@@ -291,7 +290,7 @@ class RunListPages(RunPages):
     @admin.display(description=_("state"))
     def state_badge(self, run: Any) -> str:
         badges = [
-            ("canceled", _("canceling")) if run.is_canceling else (run.state, run.get_state_display()),
+            state_badge(run),
             run.is_overdue and ("overdue", _("overdue")),
             run.warning_count and ("warning", _("warning")),
             run.is_discarded and ("canceled", _("discarded")),

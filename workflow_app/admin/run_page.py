@@ -19,9 +19,10 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from ..client import reasons
-from ..client.reasons import Reason, canceling
+from ..client.reasons import Reason
 from ..execution.broker import Feature
 from ..host import clock
+from ..host.sql import SQL
 from ..models import Delivery, RunProgress, RunStep, StepConfigDecision, WorkflowRun
 from ..models.records import to_datetime
 from ..protocol import history, values
@@ -30,7 +31,7 @@ from ..protocol.messages import RunAddress
 from ..records.listing import Watchdog
 from ..records.updates import TOO_LATE
 from .actions import ACTIONS, Action
-from .pages import FAULTS, Reader, RunPages, ends_of, isolated, json_tree, label_links, moment
+from .pages import FAULTS, Reader, RunPages, ends_of, isolated, json_tree, label_links, moment, state_badge
 from .timeline import MAX_ERROR, MAX_STACK, PHASES, DeliveryRow, Scale, StepRow, Value, idle_calls
 
 Run, Step = WorkflowRun.State, RunStep.State
@@ -48,6 +49,13 @@ MAX_OUTPUTS = 200_000
 # More characters than the records keep of a stack, so that none are left out
 WHOLE_STACK = MAX_ERROR_LENGTH + 100
 
+_RUNS = WorkflowRun._meta.db_table
+_ORIGINS = f"""
+    WITH RECURSIVE earlier (id, origin_id, first_message_id) AS (
+        SELECT id, origin_id, first_message_id FROM {_RUNS} WHERE id = %s
+        UNION SELECT run.id, run.origin_id, run.first_message_id
+        FROM earlier JOIN {_RUNS} run ON run.id = earlier.origin_id
+    ) SELECT id, first_message_id FROM earlier"""
 _LINK_COLUMNS = ("run_id", "state", "workflow", "parent", "origin")
 _SETTING_NAMES = {
     "flow_control": _("flow control"),
@@ -80,6 +88,11 @@ _NOT_CARRIED = _(
 
 def _preview(name: str, size: int = MAX_VALUE) -> dict[str, Any]:
     return {f"{name}_start": Left(f"{name}_json", size), f"{name}_size": Length(f"{name}_json")}
+
+
+def _origins(run: WorkflowRun) -> dict[int, str | None]:
+    """The records that it was made from, at any distance, with the ids of their first messages."""
+    return dict(SQL().read(_ORIGINS, run.origin_id)) if run.origin_id else {}
 
 
 class DecisionRow:
@@ -119,14 +132,22 @@ class RunPage:
     def __init__(self, run: Any, page_number: str | None, reader: Reader) -> None:
         self.run, self._reader = run, reader
         run.error_text = reader.excerpt(run, "error", MAX_ERROR)
-        run.is_canceling = not run.has_ended and bool(canceling([run.run_id]))
+        run.condition = None if run.has_ended else reasons.conditions([run.run_id]).get(run.run_id)
+        self.badge = state_badge(run)
+        # The records whose children this one may have taken over, and those of them that it resumes
+        origins = _origins(run)
+        run.kin = [run.pk, *origins]
+        self.resumed = [
+            run.pk,
+            *(pk for pk, first in origins.items() if first and first == run.first_message_id),
+        ]
         self.now = to_datetime(clock.now())
         self.payload = Value("payload", "payload", run.payload_start, run.payload_size, reader)
         self.result = Value("result", "result", run.result_start, run.result_size, reader)
         self.created, self.took = moment(run.created_at), reasons.length(run.duration)
         self.due = moment(run.due_at) if run.due_at else ""
         self.current_step = isolated(run.current_step)
-        self.child_count = WorkflowRun.objects.filter(parent=run).count()
+        self.child_count = WorkflowRun.objects.filter(parent__in=self.resumed).count()
         self.costs = Delivery.objects.filter(run=run).aggregate(
             requests=Count("id"), extra=Count("id", filter=Q(outcome="settings-requested"))
         )
@@ -258,7 +279,7 @@ class RunPage:
         run, runs = self.run, WorkflowRun.objects.only(*_LINK_COLUMNS).order_by("id")
         same_id = runs.filter(run_id=run.run_id)
         earlier, later = same_id.filter(id__lt=run.pk).reverse(), same_id.filter(id__gt=run.pk)
-        children = list(runs.filter(parent=run)[:MAX_NAMED])
+        children = list(runs.filter(parent__in=self.resumed)[:MAX_NAMED])
         sources = runs.in_bulk([pk for pk in (run.parent_id, run.origin_id) if pk])
         return {
             "parents": [sources[run.parent_id]] if run.parent_id in sources else [],
@@ -280,8 +301,7 @@ class RunPage:
         run = self.run
         rows = [StepRow(step, run, self._calls.get(step.number), self.now, self._reader) for step in steps]
         run_ids = [step.subject for step in steps if step.kind == history.INVOKE]
-        # A resumed run's children may have been started by the run that failed.
-        started = WorkflowRun.objects.filter(parent__in=[run.pk, run.origin_id], run_id__in=run_ids)
+        started = WorkflowRun.objects.filter(parent__in=run.kin, run_id__in=run_ids)
         children = {child.run_id: child for child in started.only(*_LINK_COLUMNS).order_by("id")}
         for row in rows:
             row.child = children.get(row.step.subject)
@@ -306,7 +326,7 @@ class SingleRunPages(RunPages):
             "labels": label_links(run.labels, self._url("changelist")),
             "headers": json_tree(headers) if headers else "",
             "page": RunPage(run, request.GET.get("page"), reader),
-            "actions": [(each, self._url(each.name, run.pk)) for each in offered if each.is_possible()],
+            "actions": [(each, self._url(each.url_name(), run.pk)) for each in offered if each.is_possible()],
             **(extra_context or {}),
         }
         return self._render(request, "run", **context)

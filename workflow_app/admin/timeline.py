@@ -266,7 +266,7 @@ class StepRow:
             return "queued", _("held")
         state = self.call.state if self.call else step.state
         # The records hear that a wait or a sleep was canceled only with the first undo.
-        if self.run.is_canceling and state in (State.WAITING, State.SLEEPING):
+        if self.run.condition in ("canceling", "timed_out") and state in (State.WAITING, State.SLEEPING):
             state = State.CANCELED
         if step.kind in (history.INVOKE, history.MAP):
             if ending.get("isFailed") or ending.get("failed"):
@@ -307,8 +307,7 @@ class StepRow:
         count, _space, prefix = self.step.subject.partition(" ")
         if self.step.kind != history.MAP or not prefix:
             return {}
-        # Some of a resumed run's children were started by the run that failed.
-        parents = ",".join(str(pk) for pk in (self.run.pk, self.run.origin_id) if pk)
+        parents = ",".join(map(str, self.run.kin))
         ends = [
             (state, State(state).label, n) for state, n in self._fields.items() if n and state in State.values
         ]

@@ -85,7 +85,7 @@ class Client:
             raise ValueError("A debounced trigger cannot have a run_id: its key says which triggers are one.")
         options, declared = encryption.seal_options(options), targets.declared_type(url, "payload_type")
         bodies = [chain.write(payload, "The payload", "payload", declared).encode() for payload in payloads]
-        has_new_ids = run_ids is None and not options.debounce
+        has_new_ids = run_ids is None and not (options.debounce or options.exclusive)
         if run_ids is None:
             ids = [names.new_run_id() for _ in bodies]
         elif len(ids := list(map(full_run_id, one_or_many(run_ids)))) != len(bodies):
@@ -169,7 +169,7 @@ class Client:
 
         The id of a run that was resumed or restarted stands for the run that continues it.
         With ``children``, all their descendants are canceled and counted too. On the engine,
-        a run in a saga first executes its undos, unless ``force`` is set.
+        a run in a saga first executes its undos, even if it has failed, unless ``force`` is set.
         """
         if children and workflow is not None and not run_ids:
             live = self.logs(workflow=workflow, state="running", page_size=100)
@@ -214,25 +214,28 @@ class Client:
         return (_open_failed(run, fetch=run_id is not None) for run in runs)
 
     def resume(self, run_id: Key, **settings: "Unpack[SettingOptions]") -> str:
-        """Continue a failed run from the step that failed, and return the new run's id."""
-        return _steering.retry(as_text(run_id), RunOptions.of(settings, SettingOptions), restart=False)
+        """Continue a failed or canceled run from where it stopped, and return its new id."""
+        return _steering.retry(run_id, RunOptions.of(settings, SettingOptions), restart=False)
 
-    def restart(self, run_id: Key, **settings: "Unpack[SettingOptions]") -> str:
-        """Start a failed run again with its payload, and return the new run's id."""
-        return _steering.retry(as_text(run_id), RunOptions.of(settings, SettingOptions), restart=True)
+    def restart(self, run_id: Key, *, force: bool = False, **settings: "Unpack[SettingOptions]") -> str:
+        """Start a failed run again with its payload, and return its new id.
 
-    def rerun(self, run_id: Key, *, from_step: str) -> str:
+        Here and below, ``force`` passes over the undos that a failed run has still to do.
+        """
+        return _steering.retry(run_id, RunOptions.of(settings, SettingOptions), restart=True, force=force)
+
+    def rerun(self, run_id: Key, *, from_step: str, force: bool = False) -> str:
         """Start a run from an ended one, with its results before that step, and return the new run's id."""
         Feature.RERUN.require()
-        return get_broker().rerun(full_run_id(run_id), names.check_step_name(from_step)).run_id
+        return get_broker().rerun(full_run_id(run_id), names.check_step_name(from_step), force=force).run_id
 
-    def discard(self, run_id: Key) -> None:
+    def discard(self, run_id: Key, *, force: bool = False) -> None:
         """Give a failed run up, so that it can no longer be resumed."""
-        _steering.discard(as_text(run_id))
+        _steering.discard(run_id, force=force)
 
     def schedule(self, name: Key, target: Target, schedule: Schedule) -> None:
         """Start runs of ``target`` on a schedule. It replaces a schedule of that name."""
-        _schedules.save(Definition.of(as_text(name), target, schedule))
+        _schedules.save(Definition.of(as_text(name), target, schedule, carries=True))
 
     def unschedule(self, name: Key) -> bool:
         """Remove a schedule, and return whether there was one. Its live runs go on."""
@@ -249,9 +252,10 @@ class Client:
         queue: str | None = None,
         workflow: Target | None = None,
         schedule: Key | None = None,
+        run_id: Key | None = None,
     ) -> None:
-        """Let nothing start under a key, in a queue, of a workflow or by a schedule. Running steps finish."""
-        _pause(key, queue, workflow, schedule, is_paused=True)
+        """Let nothing start under a key, in a queue, of a workflow or run, or by a schedule. Steps finish."""
+        _pause(key, queue, workflow, schedule, run_id, is_paused=True)
 
     def unpause(
         self,
@@ -260,8 +264,9 @@ class Client:
         queue: str | None = None,
         workflow: Target | None = None,
         schedule: Key | None = None,
+        run_id: Key | None = None,
     ) -> None:
-        _pause(key, queue, workflow, schedule, is_paused=False)
+        _pause(key, queue, workflow, schedule, run_id, is_paused=False)
 
     def flow_keys(self, search: Key = "") -> list[listings.FlowKey]:
         """The flow-control keys whose name contains ``search``, with their limits and load."""
@@ -339,11 +344,20 @@ def _open_step(step: StepLog, fetch: bool) -> StepLog:
 
 
 def _pause(
-    key: Key | None, queue: str | None, workflow: Target | None, schedule: Key | None, *, is_paused: bool
+    key: Key | None,
+    queue: str | None,
+    workflow: Target | None,
+    schedule: Key | None,
+    run_id: Key | None,
+    *,
+    is_paused: bool,
 ) -> None:
-    if [key, queue, workflow, schedule].count(None) != 3:
-        raise ValueError("Give one of key, queue, workflow and schedule.")
-    if schedule is None:
+    if [key, queue, workflow, schedule, run_id].count(None) != 4:
+        raise ValueError("Give one of key, queue, workflow and schedule, or a run_id.")
+    if run_id is not None:
+        Feature.RUN_PAUSES.require()
+        get_broker().pause_run(full_run_id(run_id), is_paused=is_paused)
+    elif schedule is None:
         get_broker().pause(pause(as_text(key), queue, workflow, is_paused=is_paused))
     else:
         _schedules.pause(as_text(schedule), is_paused=is_paused)

@@ -13,9 +13,10 @@ from django.conf import settings
 from ..codecs import chain, encryption
 from ..conf import conf
 from ..exceptions import BrokerError, UnsupportedFeature
-from ..execution.broker import Feature, require_ticks, usable
+from ..execution.broker import Feature, broker_class, require_ticks, usable
 from ..host import targets
 from ..host.targets import Endpoint, Target
+from ..middleware import carrying
 from ..protocol.commands import StartRun
 from ..protocol.durations import to_seconds
 from ..protocol.messages import RunAddress, Timing
@@ -44,7 +45,8 @@ class Definition:
     options: RunOptions
 
     @classmethod
-    def of(cls, name: str, target: Target, schedule: Schedule) -> "Definition":
+    def of(cls, name: str, target: Target, schedule: Schedule, *, carries: bool = False) -> "Definition":
+        """If it ``carries``, each of its runs gets what middleware carries here and now."""
         with naming(check_name(name)):
             if not isinstance(schedule, Schedule):
                 raise ValueError(f"{schedule!r:.80} is not a Schedule. Write Schedule('30 2 * * *').")
@@ -63,7 +65,8 @@ class Definition:
                 raise ValueError(f"{bare_url} is no workflow of this project. Schedule one that invokes it.")
             payload_type = targets.declared_type(url, "payload_type")
             payload = chain.write(schedule.payload, "The payload", None, payload_type)
-            options = encryption.seal_options(usable(RunOptions.of(schedule.options, ScheduleOptions)))
+            options = usable(RunOptions.of(schedule.options, ScheduleOptions))
+            options = encryption.seal_options(carrying(options, is_lasting=True) if carries else options)
             return cls(name, path, ticks, payload, schedule.overlap, to_seconds(schedule.catch_up), options)
 
     @classmethod
@@ -109,7 +112,9 @@ class Definition:
         """The command that starts a tick's run, with the workflow's defaults of today."""
         url, defaults = targets.resolve(self.path)
         headers = {**self.options.headers, SCHEDULED_FOR: self.ticks.local(tick).isoformat()}
-        options = replace(self.options, headers=headers).over(defaults)
+        keeps_apart = self.overlap != "allow" and broker_class().is_local
+        options = replace(self.options, headers=headers, schedule=self.name if keeps_apart else None)
+        options = options.over(defaults)
         return StartRun(RunAddress(run_id or self.run_id(tick), url), self.payload.encode(), options)
 
 

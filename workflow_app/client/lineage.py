@@ -1,4 +1,4 @@
-"""What the tables know of a run's relatives: the run that continues it, and its descendants."""
+"""A run's relatives: the run that continues it, and its descendants. On QStash, the records tell."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -70,9 +70,10 @@ def note_discarded(run: RunAddress) -> None:
 
 
 def successors(run_ids: Sequence[str]) -> dict[str, str]:
-    """For each id whose newest run was resumed or restarted, the id of the last run of that line."""
-    found = get_broker().successors(run_ids)
-    return found | (from_records(lambda: _recorded_successors(run_ids)) or {})
+    """For each id whose run was resumed or restarted, the id under which it has last gone on."""
+    if broker_class().is_local:
+        return get_broker().successors(run_ids)
+    return from_records(lambda: _recorded_successors(run_ids)) or {}
 
 
 def _recorded_successors(run_ids: Sequence[str]) -> dict[str, str]:
@@ -104,11 +105,11 @@ def live_descendants(run_ids: Collection[str]) -> list[str]:
                 if state in LIVE_STATES:
                     live[pk] = run_id
 
-    reach(newest_pks(records, run_ids), relatives)
+    reach(_newest_pks(records, run_ids), relatives)
     return [live[pk] for pk in sorted(live)]
 
 
-def newest_pks(oldest_first: QuerySet[Any], run_ids: Collection[str]) -> list[Any]:
+def _newest_pks(oldest_first: QuerySet[Any], run_ids: Collection[str]) -> list[Any]:
     """The primary key of the newest row with each of the ids."""
     named = oldest_first.values_list("run_id", "id")
     pages = (dict(named.filter(run_id__in=some)) for some in chunks(run_ids, IDS_PER_QUERY))

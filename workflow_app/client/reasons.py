@@ -1,5 +1,6 @@
 """The words for people: why a live run stands where it does, and how times, limits and schedules read."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -32,7 +33,7 @@ _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 class Reason(NamedTuple):
     # Of a delivery that is due: no_worker, paused, busy_key, deduplicated, refused or undelivered.
-    # Otherwise executing, retrying, delayed, sleeping or waiting.
+    # Otherwise executing, retrying, delayed, sleeping, waiting, or one of the run's ``conditions``.
     cause: str
     text: str
 
@@ -62,8 +63,21 @@ class Reasons:
         if not self._has_workers:
             return self._on_qstash(record, log, step)
         cause, text = self._on_engine(run_id, record, step)
-        if canceling([run_id]):
+        condition = conditions([run_id]).get(run_id)
+        if condition == "canceling":
             text = _("It is canceled, and ends once its saga is undone. %s") % text
+        elif condition == "timed_out":
+            text = _("It has run out of time, and ends once its saga is undone. %s") % text
+        elif condition == "run_paused":
+            is_finishing = cause == "executing"
+            rest = (
+                _("A step that had begun is finishing.")
+                if is_finishing
+                else _("No step starts until it is unpaused.")
+            )
+            cause, text = condition, _("It is paused. %s") % rest
+        elif condition:
+            cause, text = condition, _("It waits for the run that has its exclusive key to end.")
         return Reason(cause, text)
 
     def of_record(self, record: WorkflowRun, open_steps: Iterable[RunStep]) -> Reason:
@@ -73,7 +87,7 @@ class Reasons:
     def holdup(self, record: WorkflowRun | None, message: EngineMessage | None = None) -> Reason:
         """Why a delivery that is due has not started."""
         key, queue = record.flow_key if record else "", None
-        if message:
+        if message and not message.is_clean_up:
             key, queue = message.flow_key or "", message.settings.queue or DEFAULT_QUEUE
             line = message.state == State.QUEUED and EngineLine.objects.filter(name=message.line).first()
             if line:
@@ -121,7 +135,7 @@ class Reasons:
             if leased.kind == Kind.CALL:
                 return Reason("waiting", _("It waits for the answer to a call."))
             return Reason("executing", _("A worker is executing it."))
-        message = messages.filter(Q(due__lte=now) | ~Q(kind=Kind.WAIT)).first()
+        message = messages.filter(Q(due__lte=now) | ~Q(kind__in=Kind.INTERNAL)).first()
         if message is None:
             return _waiting(step, step.deadline if step else None)
         if message.due <= now:
@@ -173,10 +187,23 @@ class Reasons:
         return served_queues()
 
 
-def canceling(run_ids: Iterable[str]) -> set[str]:
-    """Those of the runs that are canceled, and stay live until their sagas are undone."""
-    runs = live_on_engine().filter(run_id__in=run_ids, care__gte=Care.STOPPING)
-    return set(runs.values_list("run_id", flat=True))
+def conditions(run_ids: Iterable[str]) -> dict[str, str]:
+    """What the records do not show of live runs: canceling, timed_out, run_paused or awaits_key."""
+    special = Q(care__gte=Care.STOPPING) | Q(is_paused=True) | Q(awaits_key=True)
+    found = {}
+    for run in (
+        live_on_engine().filter(special, run_id__in=run_ids).only("run_id", "care", "deadline", "is_paused")
+    ):
+        if run.care >= Care.STOPPING:
+            found[run.run_id] = "timed_out" if clock.now() >= (run.deadline or math.inf) else "canceling"
+        else:
+            found[run.run_id] = "run_paused" if run.is_paused else "awaits_key"
+    return found
+
+
+def is_undoing(run_id: str) -> bool:
+    """Whether the run is canceled or has timed out, and stays live until its sagas are undone."""
+    return conditions([run_id]).get(run_id) in ("canceling", "timed_out")
 
 
 def open_step(log: RunLog) -> OpenStep | None:

@@ -8,6 +8,7 @@ import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from django.db import connections
 from django.db.models import QuerySet
 
 from ..conf import MEGABYTE, conf
-from ..exceptions import BrokerError
+from ..exceptions import BrokerError, RunIdTaken
 from ..execution.broker import OutcomeUnknown, PartlyPublished, Published, broker_class, get_broker
 from ..execution.listings import EventOutcome, Woken
 from ..host import clock, database
@@ -23,7 +24,6 @@ from ..host.database import after_commit, connection, in_callers_transaction, wr
 from ..host.targets import workflow_name
 from ..models import OutboxItem
 from ..protocol.commands import Notify, StartRun
-from ..protocol.messages import RunAddress
 from ..protocol.names import RunId
 from ..protocol.reports import RunState
 from ..protocol.values import printable
@@ -43,14 +43,18 @@ MIN_PAUSE, MAX_PAUSE = 2, 600
 MAX_AGE = 7 * 86400
 # A pass ends after so many failures that were no refusals: the broker is down.
 MAX_FAILURES = 5
+# Seconds for which a trigger waits for another transaction's key: inside the caller's, and after its commit
+KEY_PATIENCE, LATE_KEY_PATIENCE = 0.02, 1.0
 
 
 def start_runs(starts: list[StartRun], progress: Callable[[int], object] | None) -> list[RunId]:
     run_ids: list[RunId] = []
+    taken: list[str] = []
     transactions = _in_transaction()
     for batch in [starts] if len(starts) == 1 else _batches(starts):
         ids = [RunId(start.run.run_id) for start in batch]
         replies = _submit(batch, partial(_publish, ids, len(starts) - len(run_ids)), transactions)
+        taken += _taken_ids(batch, replies) if replies else ()
         # Outside the send, where an error of the caller's would leave sent runs in the outbox
         if progress and replies:
             progress(len(batch))
@@ -59,12 +63,17 @@ def start_runs(starts: list[StartRun], progress: Callable[[int], object] | None)
         run_ids += ids
     if transactions:
         database.note_uncommitted(run_ids)
+    if taken:
+        rest = f" Of the {len(starts):,} ids, {len(taken):,} are taken so. The others have started." * bool(
+            starts[1:]
+        )
+        raise RunIdTaken(f"{taken[0]} Give each workflow's ids a prefix of their own.{rest}")
     return run_ids
 
 
 def _publish(ids: list[RunId], left: int, batch: list[StartRun]) -> list[Published]:
     try:
-        replies = get_broker().publish(batch)
+        replies = _start(batch)
     except PartlyPublished as error:
         failed = [start.run.run_id for index, start in enumerate(batch) if index not in error.accepted]
         rest = f", nor the {left - len(batch)} after {batch[-1].run.run_id}" if left > len(batch) else ""
@@ -77,20 +86,41 @@ def _publish(ids: list[RunId], left: int, batch: list[StartRun]) -> list[Publish
         error.args = (f"Run {batch[0].run.run_id}{rest} may not have started. {error}",)
         raise
     for index, (start, reply) in enumerate(zip(batch, replies, strict=True)):
+        if reply.holder and reply.by_key and not start.is_put_off:
+            ids[index] = RunId(reply.holder.run_id)
         # Changed in place: if the send was put off, the caller holds this id already.
         ids[index].created = not reply.deduplicated
-        if reply.holder and start.options.debounce:
-            ids[index] = RunId(reply.holder.run_id)
-            ids[index].created = False
-        elif reply.deduplicated:
-            _warn_of_other_holder(start.run, reply)
+    _log_taken_ids(batch, replies)
     return replies
 
 
-def _warn_of_other_holder(run: RunAddress, reply: Published) -> None:
-    for holder in [reply.holder] if reply.holder else lineage.live_runs(run_id=run.run_id)[:1]:
-        if (wanted := workflow_name(run.url)) != (other := workflow_name(holder.url)):
-            logger.warning("No run of %s starts, since a run of %s has the id %s.", wanted, other, run.run_id)
+def _start(starts: list[StartRun]) -> list[Published]:
+    """QStash does not know that an id stays taken while its run goes on under another."""
+    broker = get_broker()
+    chosen = [] if broker.is_local else [start.run.run_id for start in starts if not start.has_new_id]
+    resumed = lineage.successors(chosen) if chosen else {}
+    taken = {run_id for run_id, newest in resumed.items() if broker.history(newest) is not None}
+    if not taken:
+        return broker.publish(starts)
+    # One by one, so that an error cannot name the wrong positions
+    return [Published("", True) if each.run.run_id in taken else broker.publish([each])[0] for each in starts]
+
+
+def _taken_ids(starts: list[StartRun], replies: list[Published]) -> Iterator[str]:
+    """A sentence for each that has not started, since a run of another workflow has its id."""
+    for start, reply in zip(starts, replies, strict=True):
+        if not reply.deduplicated or reply.by_key:
+            continue
+        run = start.run
+        for holder in [reply.holder] if reply.holder else lineage.live_runs(run_id=run.run_id)[:1]:
+            if (wanted := workflow_name(run.url)) != (other := workflow_name(holder.url)):
+                yield f"No run of {wanted} starts, since a run of {other} has the id {run.run_id}."
+
+
+def _log_taken_ids(starts: list[StartRun], replies: list[Published]) -> None:
+    """Nobody is left to catch an error for a trigger that was put off."""
+    for text in _taken_ids(starts, replies) if starts[0].is_put_off else ():
+        logger.error("%s", printable(text))
 
 
 def _batches(starts: Iterable[StartRun]) -> Iterator[list[StartRun]]:
@@ -115,7 +145,7 @@ def send_event(event: Notify) -> Woken | None:
 def _notify(events: list[Notify]) -> Woken:
     [event] = events
     try:
-        found = get_broker().notify(event)
+        found = _wake(event)
     except BrokerError as error:
         whom = f" to run {event.run_id}" if event.run_id else ""
         fate = "may not have been" if isinstance(error, OutcomeUnknown) else "was not"
@@ -124,6 +154,12 @@ def _notify(events: list[Notify]) -> Woken:
     if not (found.outcome or found.errors):
         found.outcome = _recorded_outcome(event.run_id) if event.run_id else "lost"
     return found
+
+
+def _wake(event: Notify) -> Woken:
+    if event.run_id and not broker_class().is_local:  # the engine follows an id by itself
+        event = replace(event, run_id=lineage.successors([event.run_id]).get(event.run_id, event.run_id))
+    return get_broker().notify(event)
 
 
 def _recorded_outcome(run_id: str) -> EventOutcome | None:
@@ -146,15 +182,39 @@ def _submit(commands: list[C], send: Callable[[list[C]], T], transactions: list[
     own = connection()
     # The engine joins the transaction, unless its snapshot would hide what workers have committed since.
     if own in transactions and broker_class().is_local and not database.has_snapshot(own):
-        return send(commands)
+        if not _has_key(commands[0]):
+            return send(commands)
+        # To wait for a key could deadlock. And once one trigger is put off, a later one must not overtake it.
+        if not any(_sends_outbox(callback) for _, callback, _ in getattr(own, "run_on_commit", ())):
+            with database.unless_locked(KEY_PATIENCE):
+                return send(commands)
+    commands = [replace(each, is_put_off=True) if isinstance(each, StartRun) else each for each in commands]
     # A row cannot commit with a transaction on another database.
     if transactions != [own]:
-        return after_commit(partial(send, commands))
+        after_commit(partial(send, commands))
+        return None
     now, lease = clock.now(), secrets.token_hex(16)
     items = [OutboxItem.of(each, created_at=now, due=now + MIN_PAUSE, lease=lease) for each in commands]
     OutboxItem.objects.bulk_create(items)
-    after_commit(partial(_send, OutboxItem.objects.filter(lease=lease), send))
+    after_commit(partial(_send_own, lease, send, _has_key(commands[0])))
     return None
+
+
+def _has_key(command: object) -> bool:
+    return isinstance(command, StartRun) and bool(command.options.debounce or command.options.exclusive)
+
+
+def _sends_outbox(callback: Any) -> bool:
+    return (
+        getattr(callback, "func", None) is after_commit
+        and getattr(callback.args[0], "func", None) is _send_own
+    )
+
+
+def _send_own(lease: str, send: Callable[[list[Any]], object], has_key: bool) -> None:
+    """What meets a key that is still held is left to a worker."""
+    with database.unless_locked(LATE_KEY_PATIENCE) if has_key else nullcontext():
+        _send(OutboxItem.objects.filter(lease=lease), send)
 
 
 def left(*, also_early: bool = False) -> QuerySet[OutboxItem]:
@@ -191,8 +251,10 @@ def stuck(grace: float) -> QuerySet[OutboxItem]:
 
 
 def _send_one(commands: list[Any]) -> object:
-    broker = get_broker()
-    return broker.notify(commands[0]) if isinstance(commands[0], Notify) else broker.publish(commands)
+    if isinstance(commands[0], Notify):
+        return _wake(commands[0])
+    _log_taken_ids(commands, replies := _start(commands))
+    return replies
 
 
 def _send(items: QuerySet[OutboxItem], send: Callable[[list[Any]], object]) -> None:

@@ -70,6 +70,8 @@ def of_log(log: RunLog, record: WorkflowRun | None) -> RunStatus:
         step = pending.name
     else:
         step = failing or (record and record.current_step) or _unfinished(log, progress)
+    if reason.cause == "run_paused":
+        state = RunState.PAUSED
     return RunStatus(log.run_id, state, step, value, reason=reason.text)
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from django.db.models import Q
 
 from ..exceptions import BrokerError, WorkflowError
-from ..execution.broker import Broker, get_broker, usable
+from ..execution.broker import Broker, broker_class, get_broker, usable
 from ..execution.listings import FailedRun, RunFilter
 from ..host.database import chunks
 from ..models import WorkflowRun
 from ..protocol.messages import RunAddress
-from ..protocol.names import full_run_id
+from ..protocol.names import Key, full_run_id
 from ..protocol.options import RunOptions
-from ..protocol.results import UNDONE
+from ..protocol.results import note_of_undoing
 from . import lineage
 
 PAGE_SIZE = 100
@@ -23,7 +23,8 @@ PAGE_SIZE = 100
 def cancel_runs(run_ids: Sequence[str], *, force: bool) -> int:
     total = 0
     for some in chunks(run_ids, PAGE_SIZE):
-        successors = lineage.successors(some)
+        # The engine follows an id by itself.
+        successors = {} if broker_class().is_local else lineage.successors(some)
         total += _cancel([run_id for run_id in some if run_id not in successors], force)
         for run_id, successor in successors.items():
             # A newer run that has the id comes first, and only the broker is sure to know of one.
@@ -69,10 +70,18 @@ def _cancel(run_ids: list[str], force: bool) -> int:
     return count
 
 
-def retry(run_id: str, overrides: RunOptions, *, restart: bool) -> str:
-    broker = get_broker()
+def retry(run_id: Key, overrides: RunOptions, *, restart: bool, force: bool = False) -> str:
+    broker, overrides = get_broker(), usable(overrides)
+    if not restart and (resumed := broker.resume_canceled(full_run_id(run_id), overrides)):
+        return resumed.run_id
     failed = _find_failed(broker, run_id)
-    if failed.message.endswith(UNDONE) and not restart:
+    if not broker.is_local:  # the engine knows these, and checks them under the run's lock
+        _check_retry(broker, failed, restart=restart)
+    return broker.retry(failed, overrides, restart=restart, force=force).run_id
+
+
+def _check_retry(broker: Broker, failed: FailedRun, *, restart: bool) -> None:
+    if note_of_undoing(failed.message) and not restart:
         raise BrokerError(f"Run {failed.run_id} cannot be resumed, as its saga was undone. Restart it.", 409)
     if _is_used_again(broker, failed.run_id, failed.address.created_ms):
         raise BrokerError(
@@ -80,25 +89,24 @@ def retry(run_id: str, overrides: RunOptions, *, restart: bool) -> str:
             "done its work. Trigger a new run, or discard() the failed one.",
             409,
         )
-    return broker.retry(failed, usable(overrides), restart=restart).run_id
 
 
-def discard(run_id: str) -> None:
+def discard(run_id: Key, *, force: bool) -> None:
     broker = get_broker()
     failed = _find_failed(broker, run_id)
-    broker.discard([failed.dlq_id])
+    broker.discard([failed.dlq_id], force=force)
     lineage.note_discarded(failed.address)
 
 
-def _find_failed(broker: Broker, run_id: str) -> FailedRun:
+def _find_failed(broker: Broker, run_id: Key) -> FailedRun:
     full_id = full_run_id(run_id)
-    failed = [run for run in broker.failed(RunFilter([full_id])) if run.run_id == full_id]
-    if not failed:
-        message = f"Run {full_id} is not among the failed runs: it has not failed, or was retried already."
-        if not broker.is_local:
-            message += " QStash also deletes failed runs, on some plans after days. Then trigger a new run."
-        raise BrokerError(message, 404)
-    return max(failed, key=lambda run: run.address.created_ms or 0)
+    for each in dict.fromkeys([full_id, broker.successors([full_id]).get(full_id, full_id)]):
+        if failed := [run for run in broker.failed(RunFilter([each])) if run.run_id == each]:
+            return max(failed, key=lambda run: run.address.created_ms or 0)
+    message = f"Run {full_id} is not among the failed runs: it has not failed, or was retried already."
+    if not broker.is_local:
+        message += " QStash also deletes failed runs, on some plans after days. Then trigger a new run."
+    raise BrokerError(message, 404)
 
 
 def _is_used_again(broker: Broker, run_id: str, created_ms: int | None) -> bool:

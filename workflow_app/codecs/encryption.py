@@ -14,7 +14,7 @@ from ..exceptions import DivergenceError, UnreadableValue
 from ..protocol import headers as h
 from ..protocol.answers import Answer
 from ..protocol.options import RunOptions
-from ..protocol.results import UNDONE
+from ..protocol.results import note_of_undoing
 
 if TYPE_CHECKING:
     from cryptography.fernet import MultiFernet
@@ -143,10 +143,11 @@ def seal_options(options: RunOptions) -> RunOptions:
 
 
 def seal_error(message: str) -> str:
-    """The note that a saga was undone stays readable: ``resume`` must see it without a key."""
+    """The note that a saga was undone stays readable: on QStash, ``resume`` must see it without a key."""
     if not conf.ENCRYPTION_KEYS:
         return message
-    return seal(message.removesuffix(UNDONE)) + (UNDONE if message.endswith(UNDONE) else "")
+    note = note_of_undoing(message)
+    return seal(message.removesuffix(note)) + note
 
 
 def seal_answer(answer: Answer, cause: BaseException | None) -> Answer:

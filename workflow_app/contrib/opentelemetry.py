@@ -17,6 +17,9 @@ MAX_FIELD_LENGTH = 1000
 
 
 class Tracing(Middleware):
+    # Or all the ticks would be one endless trace
+    _carries_to_schedules = False
+
     def __init__(self) -> None:
         self.tracer = trace.get_tracer("workflow_app", __version__)
 

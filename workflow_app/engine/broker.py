@@ -9,12 +9,12 @@ from typing import TypeVar, cast
 from django.db import DatabaseError, Error, IntegrityError, OperationalError
 from django.db.models import QuerySet
 
-from ..exceptions import BrokerError
+from ..exceptions import BrokerError, RunNotFound
 from ..execution import listeners
 from ..execution.broker import Broker, Published
 from ..execution.listings import FailedRun, FlowKey, RunFilter, Woken
 from ..host.database import DEADLOCK, after_commit, sqlstate
-from ..models import EngineRun
+from ..models import EngineMap, EngineRun
 from ..protocol import answers
 from ..protocol.commands import (
     Care,
@@ -32,10 +32,12 @@ from ..protocol.commands import (
 from ..protocol.history import Entry
 from ..protocol.messages import RunAddress
 from ..protocol.options import RunOptions
+from ..protocol.reports import RunState
 from . import listings
 from .listings import live_pks, matching
 from .queue import limits, wakeups
-from .runs import children, events, intake, interruptions, lifecycle, successors, triggers
+from .runs import children, chores, events, holds, intake, interruptions, lifecycle, successors, triggers
+from .store import runs as queries
 from .store.histories import load_entries
 from .store.transaction import Transaction, begin
 
@@ -109,22 +111,56 @@ class Engine(Broker):
         return events.webhook_url(run_id, event_id)
 
     def cancel(self, run_ids: Sequence[str], *, force: bool = False) -> int:
-        return cancel_live(matching(RunFilter(run_ids)), None, force=force)
+        return transact(lambda transaction: _cancel(transaction, _pks_named(transaction, run_ids), force))
 
     def cancel_workflow(self, url: str, limit: int, *, force: bool = False) -> int:
         return cancel_live(matching(RunFilter(url=url)), limit, force=force)
 
-    def retry(self, failed: FailedRun, overrides: RunOptions, *, restart: bool) -> RunAddress:
-        return retry_failed(failed.dlq_id, overrides, restart=restart)
+    def retry(
+        self, failed: FailedRun, overrides: RunOptions, *, restart: bool, force: bool = False
+    ) -> RunAddress:
+        return retry_failed(failed.dlq_id, overrides, restart=restart, force=force)
 
-    def rerun(self, run_id: str, step: str) -> RunAddress:
-        return transact(lambda transaction: successors.rerun(transaction, run_id, step)).address
+    def resume_canceled(self, run_id: str, overrides: RunOptions) -> RunAddress | None:
+        def resume(transaction: Transaction) -> RunAddress | None:
+            if not (run := transaction.named(run_id)) or run.state != RunState.CANCELED:
+                return None
+            if successors.can_take_cancel_back(run):
+                return successors.resume(transaction, run, overrides).address
+            why = "its undos have begun" if run.undone else "it was rerun, or canceled by an earlier release"
+            raise BrokerError(f"Run {run.run_id} cannot be resumed, as {why}. Trigger or rerun it.", 409)
 
-    def discard(self, dlq_ids: Sequence[str]) -> int:
+        return transact(resume)
+
+    def pause_run(self, run_id: str, *, is_paused: bool) -> None:
+        def pause_top(transaction: Transaction) -> list[EngineMap]:
+            if not (run := transaction.named(run_id)):
+                raise RunNotFound(run_id)
+            if not run.is_live or run.care >= Care.STOPPING:
+                why = "is executing its undos" if run.is_live else "has ended"
+                raise BrokerError(f"Run {run.run_id} {why}, so a pause does not apply to it.", 409)
+            return holds.pause(transaction, [run], is_paused=is_paused)
+
+        def pause_children(owner: str, run_ids: list[str], transaction: Transaction) -> list[EngineMap]:
+            found = _lock_newest(transaction, _pks_named(transaction, run_ids))
+            own = [run for run in found if run.parent_step.get("owner") == owner]
+            return holds.pause(transaction, own, is_paused=is_paused)
+
+        # A transaction for each batch, since children are locked before their parents
+        maps = transact(pause_top)
+        while maps:
+            row = maps.pop()
+            for run_ids in children.open_children(row):
+                maps += transact(partial(pause_children, row.id, run_ids))
+
+    def rerun(self, run_id: str, step: str, *, force: bool = False) -> RunAddress:
+        return transact(lambda transaction: successors.rerun(transaction, run_id, step, force=force)).address
+
+    def discard(self, dlq_ids: Sequence[str], *, force: bool = False) -> int:
         def discard(transaction: Transaction) -> int:
             failed = _lock_failed(transaction, dlq_ids)
             for run in failed:
-                successors.discard(transaction, run)
+                successors.discard(transaction, run, force=force)
             return len(failed)
 
         return transact(discard)
@@ -143,24 +179,37 @@ class Engine(Broker):
 def cancel_live(runs: QuerySet[EngineRun], limit: int | None, *, force: bool = False) -> int:
     if limit and not force:  # or each page would hold the same runs, while they undo their sagas
         runs = runs.filter(care__lt=Care.STOPPING)
+    return transact(lambda transaction: _cancel(transaction, live_pks(runs, limit), force))
 
-    def cancel(transaction: Transaction) -> int:
-        transaction.lock(live_pks(runs, limit))
-        for run in list(transaction.runs.values()):
-            successors.lock_newest(transaction, run)
-        # Parents first, so that none is woken by its child only to be canceled.
-        live = [run for run in reversed(transaction.runs.values()) if run.is_live]
-        for run in live:
+
+def _cancel(transaction: Transaction, run_pks: list[str], force: bool) -> int:
+    count = 0
+    # Parents first, so that none is woken by its child only to be canceled.
+    for run in _lock_newest(transaction, run_pks):
+        if run.owes_undos and not force:
+            run = successors.resume(transaction, run, RunOptions())
+        if run.is_live:
             interruptions.cancel(transaction, run, force=force)
-        return len(live)
+            count += 1
+    return count
 
-    return transact(cancel)
+
+def _pks_named(transaction: Transaction, run_ids: Sequence[str]) -> list[str]:
+    return [run.id for run in queries.named(transaction.sql, run_ids).values() if run.is_open]
 
 
-def retry_failed(dlq_id: str, overrides: RunOptions, *, restart: bool) -> RunAddress:
+def _lock_newest(transaction: Transaction, run_pks: list[str]) -> list[EngineRun]:
+    """Oldest first."""
+    transaction.lock(run_pks)
+    return list(dict.fromkeys(filter(None, map(transaction.current, sorted(run_pks)))))
+
+
+def retry_failed(dlq_id: str, overrides: RunOptions, *, restart: bool, force: bool = False) -> RunAddress:
     def retry(transaction: Transaction) -> EngineRun:
         for run in _lock_failed(transaction, [dlq_id]):
-            return (successors.restart if restart else successors.resume)(transaction, run, overrides)
+            if restart:
+                return successors.restart(transaction, run, overrides, force=force)
+            return successors.resume(transaction, run, overrides)
         raise BrokerError(f"No failed run has the id {dlq_id}. It may have been resumed.", 404)
 
     return transact(retry).address
@@ -179,7 +228,7 @@ def transact(operation: Callable[[Transaction], T]) -> T:
 def _transact(operation: Callable[[Transaction], T]) -> T:
     with begin() as transaction:
         result = operation(transaction)
-        children.do_chores(transaction)
+        chores.do_all(transaction)
     if transaction.has_work:
         after_commit(wakeups.send_hint)
     after_commit(partial(listeners.announce, transaction.reports))
@@ -205,7 +254,7 @@ def _follow_up(operation: Callable[[Transaction], None]) -> None:
     try:
         transact(operation)
     except Error:
-        logger.exception("An event that came before its run may reach it only at the deadline.")
+        logger.exception("What follows an event or a cancel has failed, and is left to the workers.")
 
 
 def _publish(commands: Sequence[Publication], transaction: Transaction) -> list[Published] | BrokerError:

@@ -1,7 +1,7 @@
 """Reads runs, their steps and relatives, keys and queues from the engine's tables. It changes nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
@@ -11,7 +11,6 @@ from django.db.models import Count, Exists, Min, Model, OuterRef, Q, QuerySet, V
 from django.db.models.functions import StrIndex
 from django.db.models.lookups import GreaterThan
 
-from ..client import lineage
 from ..exceptions import ProtocolError
 from ..execution import listings
 from ..execution.broker import broker_class
@@ -28,7 +27,9 @@ from ..protocol.names import queue_key, workflow_key
 from ..protocol.reports import RunState, StepState
 from ..protocol.settings import DEFAULT_QUEUE
 from ..qstash.listings import read_attempts
+from .queue.lines import CLEAN_UP
 from .runs.events import to_waiter
+from .store import runs as queries
 from .store.formats import last_answer
 from .store.histories import to_entry
 from .store.messages import count_leased
@@ -83,32 +84,13 @@ def live_pks(runs: QuerySet[EngineRun], limit: int | None) -> list[str]:
     return list(islice(live, limit))
 
 
-def with_relatives(runs: Iterable[EngineRun], rows: QuerySet[EngineRun]) -> set[EngineRun]:
-    """The runs, with their ancestors and the runs that resume any of them, as ``rows`` loads them."""
-
-    def relatives(added: set[EngineRun]) -> QuerySet[EngineRun]:
-        return rows.filter(id__in={pk for run in added for pk in (run.parent, run.resumed_as) if pk})
-
-    return lineage.reach(runs, relatives)
-
-
 def live_descendants(run_ids: Collection[str]) -> list[str]:
-    """A run knows only its parent, so each live child's line is followed upwards."""
-    tops, found = lineage.newest_pks(EngineRun.objects.order_by("created_ms"), run_ids), {}
-    rows = EngineRun.objects.only("run_id", "parent", "resumed_as")
-    for children in batches(rows.exclude(parent=""), "run_id", ended_at=None):
-        links = {run.id: [run.resumed_as or run.parent] for run in with_relatives(children, rows)}
-        family = lineage.spread(tops, links)
-        found.update({run.id: run.run_id for run in children if run.parent in family})
-    return [found[pk] for pk in sorted(found)]
+    tops = {run.identity for run in queries.latest(SQL(), list(run_ids)).values()}
+    return [run.run_id for run in queries.descendants(tops) if run.is_live]
 
 
 def successors(run_ids: Sequence[str]) -> dict[str, str]:
-    links, found = EngineRun.objects.values_list("run_id", "resumed_as"), {}
-    for run_id, pk in dict(links.filter(run_id__in=run_ids).order_by("created_ms")).items():
-        while pk and (row := links.filter(id=pk).first()):
-            found[run_id], pk = row
-    return found
+    return {asked: run.run_id for asked, run in queries.named(SQL(), run_ids).items() if run.run_id != asked}
 
 
 def at_urls(urls: Sequence[str]) -> Q:
@@ -218,7 +200,11 @@ def with_first_entries(runs: Sequence[EngineRun]) -> list[tuple[EngineRun, Engin
 
 def _log(stored: StoredRun) -> RunLog:
     run, first, deliveries = stored.run, stored.entries[0], stored.deliveries()
-    attempts = [a for each in deliveries for a in read_attempts(each.errors, each.state == State.PARKED)]
+    attempts = [
+        a
+        for each in deliveries
+        for a in read_attempts(each.errors, each.state == State.PARKED and not run.is_live)
+    ]
     return RunLog(
         **_listed(run, first),
         state=RunState(run.state),
@@ -302,7 +288,7 @@ def queues() -> list[Queue]:
         oldest.setdefault(name, to_datetime(due))
     workers = Counter(name for worker in live_workers() for name in worker.queues.split(",") if name)
     paused = _paused(queue_key(""))
-    names = sorted({*backlog, *workers, *paused})
+    names = sorted({*backlog, *workers, *paused} - {CLEAN_UP})
     return [Queue(name, backlog[name], oldest.get(name), workers[name], name in paused) for name in names]
 
 

@@ -34,6 +34,8 @@ class Published(NamedTuple):
     deduplicated: bool = False
     # The run that stands in for a start, if the broker says
     holder: RunAddress | None = None
+    # Whether that is by a debounce key or an exclusive key, and not by its id
+    by_key: bool = False
 
 
 class OutcomeUnknown(BrokerError):
@@ -117,7 +119,7 @@ class Broker(Publisher):
         """A delivery gives its ``region``, so that its run stays there."""
 
     def successors(self, run_ids: Sequence[str]) -> dict[str, str]:
-        """For each id whose newest run it knows to be resumed, the id of the last run of that line."""
+        """For each id whose run it knows to have gone on under another id, the newest of those."""
         return {}
 
     @abstractmethod
@@ -146,15 +148,25 @@ class Broker(Publisher):
     def failed(self, runs: RunFilter) -> Iterator[FailedRun]: ...
 
     @abstractmethod
-    def retry(self, failed: FailedRun, overrides: RunOptions, *, restart: bool) -> RunAddress:
-        """Resume or restart a failed run, and return the new one."""
+    def retry(
+        self, failed: FailedRun, overrides: RunOptions, *, restart: bool, force: bool = False
+    ) -> RunAddress:
+        """Resume or restart a failed run. Here and below, ``force`` passes over undos that it owes."""
 
-    def rerun(self, run_id: str, step: str) -> RunAddress:
+    def resume_canceled(self, run_id: str, overrides: RunOptions) -> RunAddress | None:
+        """``None`` if the run is not canceled, or the broker cannot take a cancel back."""
+        return None
+
+    def pause_run(self, run_id: str, *, is_paused: bool) -> None:
+        """See ``Feature.RUN_PAUSES``."""
+        raise NotImplementedError
+
+    def rerun(self, run_id: str, step: str, *, force: bool = False) -> RunAddress:
         """Start a run from the newest of that id, with its results before ``step``. See ``Feature.RERUN``."""
         raise NotImplementedError
 
     @abstractmethod
-    def discard(self, dlq_ids: Sequence[str]) -> int:
+    def discard(self, dlq_ids: Sequence[str], *, force: bool = False) -> int:
         """Make failed runs no longer resumable, and return how many."""
 
     @abstractmethod
@@ -186,6 +198,8 @@ class Feature(Enum):
     FAIRNESS_KEY = "fairness keys", ""
     SEVERAL_LIMITS = "several limits on one step", "Give the step one FlowControl."
     PAUSES = "pausing a queue or a workflow", "Pause a flow-control key."
+    RUN_PAUSES = "pausing a run", "Give the run a flow-control key of its own, and pause that."
+    EXCLUSIVE = "exclusive keys", "Use the key as the run_id, which skips a trigger while that run is live."
     RACE = "races", "Wait for one event, whose data says what happened, with a timeout."
     LARGE_MAPS = "maps of more than 1,000 children", "Give each child several items."
     MAP_PARALLELISM = "parallelism on a map", "Give the map flow_control instead."

@@ -64,6 +64,11 @@ class Cursor:
         """Whether an earlier pass has reached the next step: to record it, or to ask for its settings."""
         return self._recorded(self.number) is not None or self.history.own.call_type == STEP_CONFIG
 
+    @property
+    def is_at_end(self) -> bool:
+        """Whether the workflow has gone past every step that the history has."""
+        return self.number > self.history.last_number
+
     def passed_before(self, marker: str) -> bool:
         """Whether the run went past this point without recording the patch's marker."""
         number = self.number

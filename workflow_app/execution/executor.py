@@ -13,6 +13,7 @@ from ..exceptions import (
     Canceling,
     DivergenceError,
     NonRetryableError,
+    RunTimeout,
     StepFailed,
     UnsupportedFeature,
     UsageError,
@@ -125,6 +126,8 @@ class Executor(Runner):
             # With a pending result, whatever came after it recurs on the next replay.
             return self._pending or self._outcome or Fail(error)
         finally:
+            if not (self._pending or isinstance(self._outcome, Publish | Concluded)):
+                self._report_care()
             # A failure's frames lead back to this object, which must not close that cycle.
             self._outcome = Idle()
 
@@ -132,14 +135,25 @@ class Executor(Runner):
         try:
             result = workflow()
         except Canceling:
-            self._stop(Cancel())
+            self._stop(self._canceled())
         except StepFailed as failure:
             if not (self._has_met_cancel or self._canceled_from is not None):
                 # Every replay would raise it again.
-                self._stop((Undone if failure.is_undone else Fail)(failure, final=True))
+                self._stop(_failed(failure, failure.undone))
         if self._has_met_cancel or self._canceled_from is not None:
-            self._stop(Cancel())
+            self._stop(self._canceled())
         return result
+
+    def _report_care(self) -> None:
+        """Say whether the run would owe undos if it failed here."""
+        if self.undos_left_at == self.number:
+            self._environment.report.care = Care.UNDOES
+        elif (self.request.care or 0) >= Care.UNDOES and self._cursor.is_at_end:
+            self._environment.report.care = Care.CATCHES
+
+    def _canceled(self) -> Outcome:
+        message = self._cursor.history.timeout_error
+        return _failed(RunTimeout(message), self.undone) if message else Cancel()
 
     def _finish(self, result: object, result_type: Any) -> Outcome:
         pending = self._pending
@@ -197,6 +211,22 @@ class Executor(Runner):
         if self._canceled_from is None or self._has_met_cancel:
             return self._has_met_cancel
         return bool(self._pending) or self._cursor.number > self._first_late
+
+    @property
+    def number(self) -> int:
+        return self._cursor.number
+
+    def meet_cancel(self) -> None:
+        if self._canceled_from is not None and not self._outcome:
+            self._has_met_cancel |= self._cursor.is_at_end or self._is_at_undo
+
+    @property
+    def _is_at_undo(self) -> bool:
+        """Whether an earlier replay has met the cancel at an error, and so left no number for a step."""
+        entry = self._cursor.history.result(self.number)
+        if not entry or entry.position < (self._canceled_from or 0):
+            return False
+        return any(saga.has_undo(entry.name) for saga in self.sagas)
 
     @cached_property
     def _first_late(self) -> float:
@@ -267,6 +297,8 @@ class Executor(Runner):
 
     def _admit(self, steps: Sequence[Step[Any]]) -> Sequence[Step[Any]]:
         """In a saga, a step catches its last failure. After a cancel, no step begins but the undos."""
+        if self._canceled_from is not None and self._cursor.next_kind(steps[0].name) is None:
+            self._has_met_cancel |= self._is_at_undo
         if self.is_canceled:
             raise Canceling
         if self.sagas:
@@ -293,18 +325,29 @@ class Executor(Runner):
             self._stop(Fail(error, step.name))
         if message := broken_rule(steps, self._cursor.number, in_transaction=in_transaction):
             self._refuse(message)
-        if self.request.care is not None and self.request.care < care:
-            self._take_care(care, steps[0].name)
+        first, known = steps[0], self.request.care
+        undoes = (first.saga_start, self.number) if isinstance(first, Undo) else None
+        if isinstance(first, Run) and first.is_canceled:  # its receipt will keep it from ever executing
+            undoes = (self.number, self.number)
+        if known is None or not (care or known == Care.UNDOES):
+            return
+        history = self._cursor.history
+        starts = [first.saga_start] if isinstance(first, Undo) else [saga.start for saga in self.sagas]
+        shared = tuple(filter(None, map(history.inherited_id, starts)))
+        if known < care or known == Care.UNDOES > care or undoes or shared:
+            care = max(care, Care.CATCHES)
+            self._take_care(TakeCare(self.request.run, care, history.length, undoes, shared), first.name)
 
-    def _take_care(self, care: Care, step: str) -> None:
+    def _take_care(self, command: TakeCare, step: str) -> None:
         """The engine must know before a step begins, since neither a crash nor a cancel asks the workflow."""
         try:
-            is_live = self._broker.take_care(TakeCare(self.request.run, care))
+            is_live = self._broker.take_care(command)
         except BaseException as error:
             self._stop(Fail(error, step))
         if not is_live:
             self._stop(Idle())
-        self.request.care = care
+        if (self.request.care or 0) < Care.STOPPING:
+            self.request.care = command.care
 
     # From one delivery to the next
 
@@ -460,6 +503,10 @@ class Executor(Runner):
     def _raise_if_stopped(self) -> None:
         if self._outcome:
             raise Pause
+
+
+def _failed(error: Exception, note_of_undoing: str) -> Fail:
+    return Undone(error, None, True, note_of_undoing) if note_of_undoing else Fail(error, final=True)
 
 
 def _changed(step: Run[Any], **attributes: object) -> Run[Any]:

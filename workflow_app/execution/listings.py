@@ -161,6 +161,10 @@ class RunStatus:
     reason: str | None = None
 
     @property
+    def paused(self) -> bool:
+        return self.state is RunState.PAUSED
+
+    @property
     def has_ended(self) -> bool:
         return self.state in (RunState.SUCCEEDED, RunState.FAILED, RunState.CANCELED)
 

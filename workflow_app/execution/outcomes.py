@@ -11,11 +11,10 @@ from ..exceptions import BrokerError
 from ..host import clock
 from ..protocol import answers, values
 from ..protocol.answers import Answer
-from ..protocol.commands import EndRun, PlanStep, RequestSettings, SaveStep, StartRace
+from ..protocol.commands import Care, EndRun, PlanStep, RequestSettings, SaveStep, StartRace
 from ..protocol.history import RUN, SLEEPS, requested_step
 from ..protocol.messages import RunAddress, StepAddress, plan_fields
 from ..protocol.reports import DeliveryReport, RunEnded, RunState, StepReport, StepState
-from ..protocol.results import UNDONE
 from ..protocol.settings import NO_SETTINGS, StepSettings
 from .broker import Publisher
 from .steps.base import Attempt, RemoteStep, Step
@@ -175,12 +174,15 @@ class Fail(Outcome):
         return answer
 
 
+@dataclass(slots=True)
 class Undone(Fail):
     """The failure has left a saga, so the work that a resumed run would go on with is gone."""
 
+    note: str = ""
+
     def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
-        answer = super().conclude(broker, report)
-        message = answer.error.message.removesuffix(".") + "." + UNDONE
+        answer, report.care = Fail.conclude(self, broker, report), Care.UNDONE
+        message = answer.error.message.removesuffix(".") + "." + self.note
         return answer._replace(error=answer.error._replace(message=message))
 
 

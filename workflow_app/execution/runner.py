@@ -27,6 +27,18 @@ class Runner:
     def __init__(self) -> None:
         # The sagas that the workflow is in, outermost first
         self.sagas: list[Saga] = []
+        # The number of the step at which a saga was left with undos that have not executed
+        self.undos_left_at: int | None = None
+        # A sentence on how the undos of the latest outermost saga went, if it had any
+        self.undone = ""
+
+    @property
+    def number(self) -> int:
+        """Of the step that the workflow declares next."""
+        return 1
+
+    def meet_cancel(self) -> None:
+        """An error leaves a saga. If the run is canceled, and would never get past that, the undos begin."""
 
     def steps(self, steps: Sequence[Step[Any]]) -> list[Any]:
         """The results of one step or of a group, if the workflow may go on with them."""

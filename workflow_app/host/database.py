@@ -89,6 +89,24 @@ def writing(*, idle_limit: float | None = None, keeps_isolation: bool = False) -
             raise OperationalError("The transaction broke before its commit, and none of it is saved.")
 
 
+@contextmanager
+def unless_locked(seconds: float) -> Iterator[None]:
+    """If the block waits so long for a lock of PostgreSQL's, it is rolled back, and the caller goes on."""
+    if connection().vendor != "postgresql":
+        yield
+        return
+    change = "SELECT current_setting('lock_timeout'), set_config('lock_timeout', %s, true)"
+    try:
+        with writing(), connection().cursor() as cursor:
+            cursor.execute(change, [f"{seconds * 1000:.0f}"])
+            before, _ = cursor.fetchone()
+            yield
+            cursor.execute(change, [before])
+    except OperationalError as error:
+        if sqlstate(error) != LOCK_TIMEOUT:
+            raise
+
+
 def idle_limit_statement(seconds: float) -> str:
     """Has PostgreSQL roll back a transaction whose process hangs or is cut off. A stricter setting stays."""
     name, limit = "idle_in_transaction_session_timeout", min(math.ceil(seconds * 1000), POSTGRESQL_MAX_MS)
@@ -103,7 +121,8 @@ def _read_committed(database: Any) -> Iterator[None]:
     from django.db.backends.postgresql.psycopg_any import IsolationLevel  # type: ignore[import-untyped]
 
     postgresql = database.connection
-    level, postgresql.isolation_level = postgresql.isolation_level, IsolationLevel.READ_COMMITTED
+    with database.wrap_database_errors:  # the connection may have broken
+        level, postgresql.isolation_level = postgresql.isolation_level, IsolationLevel.READ_COMMITTED
     try:
         yield
     finally:

@@ -137,5 +137,5 @@ class Migration(migrations.Migration):
         ),
         migrations.RunPython(drop_pattern_indexes, migrations.RunPython.noop),
         migrations.RunPython(line_up_held_messages, migrations.RunPython.noop),
-        migrations.RunPython(move_task_attempts),
+        migrations.RunPython(move_task_attempts, migrations.RunPython.noop),
     ]

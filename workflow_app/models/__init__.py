@@ -14,6 +14,7 @@ from .engine import EngineMap as EngineMap
 from .engine import EngineMapItem as EngineMapItem
 from .engine import EngineMessage as EngineMessage
 from .engine import EngineRun as EngineRun
+from .engine import EngineTurn as EngineTurn
 from .engine import EngineWorker as EngineWorker
 from .records import Delivery as Delivery
 from .records import RecordedEntry as RecordedEntry

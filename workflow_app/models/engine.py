@@ -10,6 +10,7 @@ from typing import Any
 from django.db import models
 
 from ..host import clock
+from ..protocol.commands import Care
 from ..protocol.messages import RunAddress
 from ..protocol.settings import DEFAULT_QUEUE
 from .base import AppModel, JSONText, SettingsText
@@ -29,13 +30,19 @@ class EngineModel(AppModel):
 
 
 class EngineRun(EngineModel):
+    """A resume, a restart and a generation each add a row to a run. All its rows have one ``identity``."""
+
     LIVE = "running"
+    # The state of a row that only leads from an id to the run that took its trigger in
+    ALIAS = "alias"
 
     # Ordered by time
     id = models.CharField(primary_key=True, max_length=ID_LENGTH)
     run_id = models.CharField(max_length=255)
     created_ms = models.BigIntegerField()
-    # A plain message is queued as a run of its own, which no list shows.
+    # The id of its run's first row, which may be pruned. Unset in that row, so most runs are in no index.
+    first_id = models.CharField(max_length=ID_LENGTH, null=True)
+    # A plain message is queued as a run of its own, which no list shows. Nor does any show an alias.
     is_plain = models.BooleanField(default=False)
     url = models.TextField()
     # Set if the workflow is one of this project's, which is then found whatever BASE_URL becomes
@@ -55,7 +62,9 @@ class EngineRun(EngineModel):
 
     # The run id of the ancestor that has no parent
     root = models.CharField(max_length=255)
+    # The row that started it, and the identity of that row's run
     parent = models.CharField(max_length=ID_LENGTH, default="")
+    parent_identity = models.CharField(max_length=ID_LENGTH, null=True)
     parent_step = JSONText(default=dict)
 
     # Until when no other run can have its id
@@ -63,6 +72,10 @@ class EngineRun(EngineModel):
     # The seconds within which it must end, and when they are over
     timeout = models.FloatField(null=True)
     deadline = models.FloatField(null=True)
+    exclusive_key = models.CharField(max_length=255, null=True)
+    # While either is set, its deliveries and calls are parked.
+    awaits_key = models.BooleanField(null=True)
+    is_paused = models.BooleanField(null=True)
 
     entry_count = models.IntegerField(default=0)
     size = models.BigIntegerField(default=0)
@@ -70,13 +83,16 @@ class EngineRun(EngineModel):
     state = models.CharField(max_length=16, default=LIVE)
     # A protocol.commands.Care
     care = models.SmallIntegerField(default=0)
+    # For each saga whose undoing has begun: the numbers of its first step and of its latest undo
+    undone = JSONText(null=True)
+    # Set while a cancel can be taken back: when that came, and the messages that the run had then
+    suspended = JSONText(null=True)
     ended_at = models.FloatField(null=True)
     result = models.TextField(default="")
     # The last answer of a failed run, and how its failure callback went
     failure = JSONText(default=dict)
     # Set while a failed run can be resumed
     dlq_id = models.CharField(max_length=ID_LENGTH, null=True)
-    resumed_as = models.CharField(max_length=ID_LENGTH, default="")
     # Of a task: its attempts that have ended, also in the runs that this one retries
     attempts = JSONText(null=True)
 
@@ -89,10 +105,16 @@ class EngineRun(EngineModel):
         indexes = [
             _index("workflow_run_identity", "run_id", "created_ms"),
             _index("workflow_run_dlq", "dlq_id", dlq_id__isnull=False),
+            _index("workflow_run_rows", "first_id", "created_ms", "id", first_id__isnull=False),
+            _index("workflow_run_children", "parent_identity", "ended_at", parent_identity__isnull=False),
         ]
 
     def __str__(self) -> str:
         return self.run_id
+
+    @property
+    def identity(self) -> str:
+        return self.first_id or self.id
 
     @property
     def is_live(self) -> bool:
@@ -102,6 +124,20 @@ class EngineRun(EngineModel):
     def is_open(self) -> bool:
         """Whether it may still go on: it is live, or can be resumed."""
         return self.is_live or self.dlq_id is not None
+
+    @property
+    def is_listening(self) -> bool:
+        """Whether it takes its children's results. A run that is being canceled has stopped waiting."""
+        return self.is_open and self.care < Care.STOPPING
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.is_paused or self.awaits_key)
+
+    @property
+    def owes_undos(self) -> bool:
+        """Whether it has failed in a saga, with undos that are still to be executed."""
+        return self.dlq_id is not None and Care.UNDOES <= self.care < Care.UNDONE
 
     @property
     def awaits_failure_callback(self) -> bool:
@@ -136,18 +172,22 @@ class EngineMessage(EngineModel):
         FAILURE_CALLBACK = "failure_callback"
         # A waiter: due at its deadline, unless an event takes it out of the queue first
         WAIT = "wait"
+        # Due when its run's time is up
+        DEADLINE = "deadline"
         # Only leased, so as to count against its keys while a step that has timed out still runs
         SLOT = "slot"
         # What the engine itself has yet to do about the run's children, also once the run has ended
         CHORE = "chore"
         # The kinds that deliver nothing
-        INTERNAL = (WAIT, CHORE, SLOT)
+        INTERNAL = (WAIT, DEADLINE, CHORE, SLOT)
+        # The kinds that take a run further, and that wait while it is held
+        FORWARD = (DELIVERY, TRIGGER, CALL, CALL_RESULT)
 
     class State:
         READY = "ready"  # until a worker sees that it is due
         QUEUED = "queued"  # in a line
         LEASED = "leased"
-        PARKED = "parked"  # until its failed run is resumed
+        PARKED = "parked"  # while its run is held, or has failed
 
     class Lane:
         """Calls have threads of their own, so that a slow third party cannot hold up steps."""
@@ -201,6 +241,11 @@ class EngineMessage(EngineModel):
         """The attempt that its last claim began, as ``EngineRun.attempts`` keeps it."""
         return {"worker_id": self.worker, "started_at": self.claimed_at}
 
+    @property
+    def is_clean_up(self) -> bool:
+        """Whether it is the engine's own work, which any worker does, and which no pause holds back."""
+        return self.lane == self.Lane.CALLS and self.kind in (self.Kind.DEADLINE, self.Kind.CHORE)
+
     def is_wanted_by(self, run: EngineRun) -> bool:
         """Whether its delivery can still count for anything."""
         if self.kind == self.Kind.CHORE:
@@ -209,17 +254,24 @@ class EngineMessage(EngineModel):
 
 
 class EngineEvent(EngineModel):
-    """An event for one run, kept until that run waits for it."""
+    """An event for one run, kept until that run waits for it. After that, only its idempotency key stays."""
 
     id = models.CharField(primary_key=True, max_length=ID_LENGTH)
-    # The run's row or, if it has not been triggered yet, its run id
+    # The run's identity or, if it has not been triggered yet, its run id
     owner = models.CharField(max_length=255)
+    # Both are empty once the run has had the event.
     event_id = models.CharField(max_length=255)
     data = models.TextField()
+    key = models.CharField(max_length=255, null=True)
     created_at = models.FloatField()
 
     class Meta(EngineModel.Meta):
         indexes = [_index("workflow_event_owner", "owner", "event_id", "id")]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["owner", "key"], condition=models.Q(key__isnull=False), name="workflow_event_key"
+            )
+        ]
 
 
 class EngineWorker(EngineModel):
@@ -378,8 +430,24 @@ class EngineMapItem(EngineModel):
         indexes = [_index("workflow_map_item", "map")]
 
 
+class EngineTurn(EngineModel):
+    """A run holds an exclusive key, or waits for it. It is written only under the key's guard."""
+
+    # Ordered by time
+    id = models.CharField(primary_key=True, max_length=ID_LENGTH)
+    key = models.CharField(max_length=255)
+    identity = models.CharField(max_length=ID_LENGTH)
+    holds = models.BooleanField(default=False)
+
+    class Meta(EngineModel.Meta):
+        indexes = [
+            _index("workflow_turn_order", "key", "holds", "id"),
+            _index("workflow_turn_run", "identity"),
+        ]
+
+
 class EngineGuard(EngineModel):
-    """The lock under which triggers decide whether a run starts: one for a debounce key or a unique id."""
+    """The lock under which triggers decide whether a run starts: one for a key, or for a unique id."""
 
     # A digest
     id = models.CharField(primary_key=True, max_length=64)
@@ -391,6 +459,19 @@ class EngineGuard(EngineModel):
     @staticmethod
     def lock(names: list[str], now: float) -> list[str]:
         """Returns their ids. One statement makes the rows that are missing, and locks the others."""
-        ids = sorted({hashlib.sha256(name.encode()).hexdigest() for name in names})
+        ids = sorted(set(map(_digest, names)))
         EngineGuard.objects.upsert([EngineGuard(id=each, locked_at=now) for each in ids], ["locked_at"])
         return ids
+
+    @staticmethod
+    def lock_free(names: list[str], now: float) -> set[str]:
+        """Lock those that nobody else has locked, and return their names."""
+        ids = {_digest(name): name for name in names}
+        guards = EngineGuard.objects.filter(id__in=ids).values_list("id", flat=True)
+        if missing := ids.keys() - set(guards.all()):
+            EngineGuard.lock([ids[each] for each in missing], now)
+        return {ids[each] for each in guards.select_for_update(skip_locked=True)}
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()

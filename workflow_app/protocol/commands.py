@@ -65,6 +65,8 @@ class StartRun:
     foreign: ForeignStart | None = None
     # Whether the run's id was just generated, so that no earlier run or early event needs to be looked for
     has_new_id: bool = field(default=False, compare=False)
+    # Whether the caller has the run's id already, which must then lead to any run that takes the trigger in
+    is_put_off: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,22 +179,32 @@ class PinLimits:
 
 
 class Care(IntEnum):
-    """How much a run's workflow wants to be asked before the engine ends the run. It only grows."""
+    """How much a run's workflow wants to be asked before the engine ends the run."""
 
     NONE = 0
     # A last attempt that is cut off is delivered once more, for its step to record the failure.
     CATCHES = 1
-    # A canceled run is delivered once more too, to execute its undos.
+    # The run is in a saga. If it is canceled or times out, it is delivered once more to execute its undos.
     UNDOES = 2
-    # The run is canceled, and waits for its attempts in flight.
+    # The run is canceled or has timed out, and waits for its attempts in flight.
     STOPPING = 3
     UNDOING = 4
+    # The run has failed at the end of its undos, so there is nothing to resume.
+    UNDONE = 5
 
 
 @dataclass(frozen=True, slots=True)
 class TakeCare:
+    """What the engine must know before a step begins."""
+
     run: RunAddress
     care: Care
+    # Of the delivery's history. Only a delivery that has all of it can tell that a saga is over.
+    history_length: int
+    # If the step is an undo: the numbers of its saga's first step, and of itself
+    undoes: tuple[int, int] | None = None
+    # Of a rerun: the id of the first result of each saga that it is in, if it shares that with other runs
+    shared: tuple[str, ...] = ()
 
 
 class Contender(NamedTuple):

@@ -19,7 +19,7 @@ TO_CALLBACK = "toCallback"
 FROM_CALLBACK = "fromCallback"
 # Of the first entry of each generation but the first
 CONTINUED = "continued"
-# The engine's own: the run is canceled, and has sagas to undo
+# The engine's own: the run is canceled or has timed out, and has sagas to undo
 CANCEL = "cancel"
 
 # Step kinds
@@ -238,6 +238,22 @@ class History:
             case {"from": int(position)}:
                 return position
         raise ProtocolError(f"Entry {self._cancel} of the history is not a valid cancel.")
+
+    def inherited_id(self, number: int) -> str | None:
+        """The id of a step's result, if that is older than the history: the engine's ids go by time."""
+        step = self.result(number)
+        own = step and self._entries[step.position].message_id
+        return own if own and own < self.first.message_id else None
+
+    @property
+    def last_number(self) -> int:
+        return max((step.number for step in self.steps()), default=0)
+
+    @property
+    def timeout_error(self) -> str:
+        """If what cancels the run is its deadline: the message with which it is to fail."""
+        is_canceled = self._cancel is not None and self._cancel < self.length
+        return str(_read_json(self._entries[self._cancel or 0]).get("error", "")) if is_canceled else ""
 
     @property
     def first(self) -> Entry:

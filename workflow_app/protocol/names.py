@@ -109,6 +109,11 @@ def workflow_key(workflow: str) -> str:
     return f"workflow:{workflow[:MAX_NAME_LENGTH]}"
 
 
+def schedule_key(schedule: str) -> str:
+    """The exclusive key of a schedule's runs. No key of a user's has a control character."""
+    return f"\tschedule {schedule}"
+
+
 def check_step_name(name: object) -> str:
     if isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH:
         return name

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ..exceptions import InvalidValue
 from . import headers as h
@@ -26,6 +26,19 @@ class Debounce:
         # In seconds, so that two spellings are equal
         object.__setattr__(self, "period", _length(period or 0, "A debounce's period"))
         object.__setattr__(self, "max_wait", _length(max_wait, "max_wait"))
+
+
+@dataclass(frozen=True, init=False)
+class Exclusive:
+    """One run at a time has the key. While another has it, a trigger queues, is skipped, or replaces that."""
+
+    key: str
+    if_busy: str
+
+    def __init__(self, key: Key, if_busy: Literal["queue", "skip", "replace"] = "queue") -> None:
+        if if_busy not in ("queue", "skip", "replace"):
+            raise BadArgument(f"if_busy must be 'queue', 'skip' or 'replace', not {if_busy!r:.80}.")
+        vars(self).update(key=check_text_key(key, "exclusive key"), if_busy=if_busy)
 
 
 class SettingOptions(TypedDict, total=False):
@@ -58,6 +71,7 @@ class StartOptions(ScheduleOptions, total=False):
     not_before: Moment | None
     debounce: Debounce | None
     unique_for: Duration | None
+    exclusive: Exclusive | None
 
 
 class TriggerOptions(StartOptions, total=False):
@@ -77,6 +91,9 @@ class RunOptions:
     # Runs with different keys take turns
     fairness_key: str | None = None
     debounce: Debounce | None = None
+    exclusive: Exclusive | None = None
+    # The schedule that starts it, if that keeps its runs apart
+    schedule: str | None = None
     # Seconds from when the run is due to start: for which its id stays taken, and within which it must end
     unique_for: float | None = None
     run_timeout: float | None = None
@@ -95,6 +112,8 @@ class RunOptions:
         debounce, fairness_key = given.get("debounce"), given.get("fairness_key")
         if not isinstance(debounce, Debounce | None):
             raise BadArgument(f"debounce= takes a Debounce(key, period), not {debounce!r:.80}.")
+        if not isinstance(exclusive := given.get("exclusive"), Exclusive | None):
+            raise BadArgument(f"exclusive= takes an Exclusive(key), not {exclusive!r:.80}.")
         if debounce and timing:
             raise BadArgument("A debounced run starts when its key is quiet. Leave out delay or not_before.")
         return cls(
@@ -104,6 +123,7 @@ class RunOptions:
             timing=timing,
             fairness_key=None if fairness_key is None else check_text_key(fairness_key, "fairness key"),
             debounce=debounce,
+            exclusive=exclusive,
             unique_for=_length(given.get("unique_for"), "unique_for"),
             run_timeout=_length(given.get("run_timeout"), "run_timeout"),
         )

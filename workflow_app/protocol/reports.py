@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from .answers import Answer
-from .commands import StartRun
+from .commands import Care, StartRun
 from .decision import Decision
 from .messages import RunAddress
 from .requests import Request
@@ -20,6 +20,8 @@ class RunState(str, Enum):
     RUNNING = "running"
     SLEEPING = "sleeping"
     WAITING = "waiting"
+    # Only in a status
+    PAUSED = "paused"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELED = "canceled"
@@ -145,6 +147,8 @@ class DeliveryReport:
     # Why the run may stand still although the answer is 200
     stall: str = ""
     ending: RunEnded | None = None
+    # Of a failure: where it leaves the run's sagas, if the workflow got far enough to tell
+    care: Care | None = None
     # Of a failure callback: the step whose last attempt was not known to be its last
     exhausted: str | None = None
 

@@ -10,11 +10,16 @@ _FAILED = "$stepFailed"
 _FAILED_PREFIX = f'{{"{_FAILED}":'
 
 CANCELED = values.dumps({_FAILED: {"type": "Canceled", "message": "The run was canceled.", "cancel": True}})
-# Ends the error of a run that cannot be resumed. It is in the text, which every broker keeps.
+# One of these ends the error of a run that has failed at the end of its undos. QStash keeps no more of that.
 UNDONE = " Its saga was undone, so the run can be restarted, but not resumed."
+PARTLY_UNDONE = " An undo of its saga failed too, and the run can be restarted, but not resumed."
 
 # A broker describes a request to a webhook with these, as the event's data.
 _TEXT_FIELDS = ("method", "proto", "host", "url")
+
+
+def note_of_undoing(message: str) -> str:
+    return next((note for note in (UNDONE, PARTLY_UNDONE) if message.endswith(note)), "")
 
 
 def write_value(text: str) -> str:

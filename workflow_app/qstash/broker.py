@@ -224,7 +224,9 @@ class QStash(Broker):
         prefix = max(filter(dlq_id.startswith, self._regions), key=len)
         return self._regions[prefix], dlq_id.removeprefix(prefix)
 
-    def retry(self, failed: FailedRun, overrides: RunOptions, *, restart: bool) -> RunAddress:
+    def retry(
+        self, failed: FailedRun, overrides: RunOptions, *, restart: bool, force: bool = False
+    ) -> RunAddress:
         region, dlq_id = self._locate(failed.dlq_id)
         path, runs = f"workflows/dlq/{'restart' if restart else 'resume'}", []
         if dlq_id:
@@ -240,7 +242,7 @@ class QStash(Broker):
         listeners.announce([queued])
         return run
 
-    def discard(self, dlq_ids: Sequence[str]) -> int:
+    def discard(self, dlq_ids: Sequence[str], *, force: bool = False) -> int:
         count, located = 0, list(map(self._locate, dlq_ids))
         for region in self._regions.values():
             if any(own := [dlq_id for where, dlq_id in located if where is region]):

@@ -9,7 +9,7 @@ from django.db.models import Exists, Max, OuterRef, Q, QuerySet
 
 from ..client import Client
 from ..client.lineage import live_on_engine
-from ..client.reasons import Reasons
+from ..client.reasons import Reasons, conditions
 from ..client.sending import BATCH_LENGTH
 from ..conf import conf
 from ..exceptions import RunNotFound
@@ -64,6 +64,8 @@ class Watchdog:
             state=WorkflowRun.State.WAITING,
             due_at__isnull=True,
         )
+        held = live_on_engine().filter(Q(is_paused=True) | Q(awaits_key=True)).values("run_id")
+        is_late &= ~Q(run_id__in=held)
         return runs.filter(is_late | Q(run_id__in=self.late_on_engine()), state__in=LIVE_STATES)
 
     def late_on_engine(self) -> "QuerySet[EngineRun, str]":
@@ -77,9 +79,11 @@ class Watchdog:
         messages = self._messages_of(live)
         waiting = [run.pk for run in live if run.pk and run.state == WorkflowRun.State.WAITING]
         ends = self._ends_of_children(waiting)
-        found = {}
+        found, special = {}, conditions([run.run_id for run in live])
         for run in live:
             message = messages.get(run.run_id)
+            if not message and special.get(run.run_id) in ("run_paused", "awaits_key"):
+                continue
             due = to_datetime(message.due) if message else run.due_at or ends.get(run.pk)
             if due and due < to_datetime(self._cutoff):
                 found[run.run_id] = Overdue(due, *self.reasons.holdup(run, message))

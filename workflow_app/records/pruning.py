@@ -49,11 +49,12 @@ def prune(
     older_than: Duration,
     *,
     include_resumable: bool = False,
+    force: bool = False,
     dry_run: bool = False,
     progress: Callable[[int], object] = lambda count: None,
 ) -> Counter[str]:
     """Returns how many of each kind of thing were deleted or, with ``dry_run``, would be."""
-    retention = Retention(clock.now() - to_seconds(older_than), include_resumable, dry_run)
+    retention = Retention(clock.now() - to_seconds(older_than), include_resumable, dry_run, force)
     if include_resumable and not dry_run:
         _Pruner(retention).give_up()
         retention = replace(retention, include_resumable=False)

@@ -117,7 +117,7 @@ def load_result(result_id: object) -> "TaskResult[Any]":
     except (EngineEntry.DoesNotExist, WorkflowError) as error:
         raise TaskResultDoesNotExist(f"The result {run.run_id} cannot be read. {error}") from error
     enqueued_ms = run.created_ms
-    if run.state == RunState.FAILED and not run.is_open:  # it may have been resumed or restarted
+    if run.state != RunState.SUCCEEDED and not run.is_open:  # it may have been resumed or restarted
         run, attempts = _newest(Client().status(run.run_id).run_id) or found
     if not run.is_live:
         status = TaskResultStatus.SUCCESSFUL if run.state == RunState.SUCCEEDED else TaskResultStatus.FAILED

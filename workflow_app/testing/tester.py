@@ -55,10 +55,12 @@ class Run:
 
     @property
     def state(self) -> str:
-        """``queued``, ``running``, ``sleeping``, ``waiting``, ``succeeded``, ``failed`` or ``canceled``."""
+        """``queued``, ``running``, ``sleeping``, ``waiting``, ``paused``, or how it has ended."""
         row = self._row()
         if not row.is_live:
             return row.state
+        if row.is_paused:
+            return str(RunState.PAUSED)
         pending = {step.state for step in self.steps} - {"succeeded", "failed", "canceled"}
         state = live_state(pending)
         return str(RunState.QUEUED if state is RunState.RUNNING and not self.requests else state)
@@ -230,7 +232,7 @@ class WorkflowTester:
                 f"No run has the id {run_id!r}. If transaction.on_commit() triggers it, "
                 "use Django's captureOnCommitCallbacks(execute=True)."
             )
-        return Run(self._driver, row)
+        return self.get(Client().status(run_id).run_id) if row.state == row.ALIAS else Run(self._driver, row)
 
     def run(self, target: Target, payload: Any = None, **options: "Unpack[TriggerOptions]") -> Run:
         """Trigger a run, and let time pass until it has ended. The options are those of ``trigger``."""

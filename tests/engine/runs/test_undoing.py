@@ -1,14 +1,18 @@
 """What only the engine does for sagas: it undoes a canceled run, and reports a last attempt that was lost."""
 
+from contextlib import suppress
+from functools import partial
+
 import pytest
 from django.contrib.auth.models import Group
 
-from tests.behaviour.helpers import ALWAYS, GATED, Work, names
+from tests.behaviour.helpers import ALWAYS, GATED, Failures, Work, names
 from tests.support.replaying import manage
-from workflow_app import StepFailed, steps
+from workflow_app import BrokerError, StepFailed, steps
 from workflow_app.engine.runs.attempts import LOST
 from workflow_app.engine.worker.delivery import Delivered
 from workflow_app.models import EngineMessage, WorkflowRun
+from workflow_app.records.pruning import prune
 
 PAUSES = {
     "wait": lambda context: context.wait_for_event("pause", "go"),
@@ -190,3 +194,212 @@ def test_a_crash_in_a_later_step_that_does_not_catch_fails_the_run(site):
     log = site.run(in_saga(site, lambda context: None, Work(), after))
 
     assert (log.error.partition(":")[0], after.calls) == ("WorkerLost", 4)
+
+
+def order(site, *, release=None, catches=False):
+    ship = Work(failures=1)
+
+    def saga(context):
+        with context.saga() as saga:
+            context.run("reserve", Work())
+            saga.undo("release", release or Work(), retries=0)
+            context.run("charge", Work())
+            saga.undo("refund", Work())
+            context.run("ship", ship, retries=0)
+
+    def flow(context):
+        context.run("check", Work())
+        with suppress(*[StepFailed] * catches):
+            saga(context)
+        return context.run("tell", Work("told"))
+
+    return site.serve(flow)
+
+
+@pytest.mark.parametrize("step", ["charge", "ship", "refund"])
+@pytest.mark.parametrize("catches", [False, True], ids=["half undone", "undone and caught"])
+def test_nothing_goes_forward_from_an_undone_result(site, catches, step):
+    run_id = site.run(order(site, release=Work(failures=not catches), catches=catches)).run_id
+
+    with pytest.raises(BrokerError, match="has undone a saga"):
+        site.client.rerun(run_id, from_step=step, force=True)
+
+    assert site.finish(site.client.rerun(run_id, from_step="reserve", force=True)).result == "told"
+
+
+def test_a_rerun_from_after_an_undone_saga_is_still_undone(site):
+    rerun = site.client.rerun(site.run(order(site, catches=True)).run_id, from_step="tell")
+
+    assert site.finish(rerun).result == "told"
+    with pytest.raises(BrokerError, match="has undone a saga"):
+        site.client.rerun(rerun, from_step="ship")
+
+
+def test_a_timeout_undoes_and_then_fails_the_run(site):
+    release = Work()
+    flow = in_saga(site, PAUSES["wait"], release)
+    flow.on_failure = failures = Failures()
+
+    log = site.run(flow, run_timeout="1m")
+
+    assert (log.state, release.calls, len(failures)) == ("failed", 1, 1)
+    assert log.error.startswith(
+        "RunTimeout: The run did not end within its run_timeout of 1m. Its saga was undone"
+    )
+    with pytest.raises(BrokerError, match="its saga was undone"):
+        site.client.resume(log.run_id)
+    assert site.client.restart(log.run_id)
+
+
+def test_a_timeout_that_had_nothing_to_undo_can_be_resumed(site):
+    @site.serve
+    def flow(context):
+        with context.saga():
+            return context.wait_for_event("pause", "go").event_data
+
+    log = site.run(flow, run_timeout="1m")
+    assert log.error == "RunTimeout: The run did not end within its run_timeout of 1m."
+
+    resumed = site.client.resume(log.run_id)
+    site.client.notify("go", 7, run_id=resumed)
+    assert site.finish(resumed).result == 7
+
+
+def test_the_undos_of_a_paused_workflows_timeout_wait(site):
+    release = Work()
+    run_id = site.start(flow := in_saga(site, PAUSES["wait"], release), run_timeout="1m")
+    site.client.pause(workflow=flow)
+    site.advance(120)
+
+    assert site.client.status(run_id).reason.startswith("It has run out of time")
+    site.client.unpause(workflow=flow)
+    assert (site.finish(run_id).state, release.calls) == ("failed", 1)
+
+
+@pytest.fixture(params=["in an undo", "between steps", "between steps, until the undo", "by a broken rule"])
+def owing(request, site):
+    """A run that has failed with its undo still to do, and that undo."""
+    release = Work(failures=request.param == "in an undo")
+
+    def bug():
+        if not (release.calls and "until" in request.param):
+            raise KeyError("card")
+
+    if request.param == "in an undo":
+        flow = order(site, release=release)
+    elif request.param == "by a broken rule":
+        flow = in_saga(site, lambda context: context.run("odd", object), release)
+    else:
+        flow = in_saga(
+            site, lambda context: [context.sleep("nap", 1), bug(), context.sleep("nap", 1)], release
+        )
+    log = site.run(flow)
+    assert log.state == "failed"
+    release.times = release.times[: release.failures]
+    return log.run_id, release
+
+
+def test_a_cancel_executes_the_undos_of_a_failed_run(site, owing):
+    run_id, release = owing
+
+    assert site.client.cancel(run_id) == 1
+    site.finish(run_id)
+
+    assert (site.client.status(run_id).state, release.calls) == ("canceled", release.failures + 1)
+
+
+def test_nothing_passes_over_owed_undos_unless_it_is_forced(site, owing):
+    run_id, _ = owing
+    for act in (site.client.restart, site.client.discard, partial(site.client.rerun, from_step="reserve")):
+        with pytest.raises(BrokerError, match="its undos are still to do"):
+            act(run_id)
+    site.advance(3600)
+
+    assert prune("1m", include_resumable=True)["engine runs"] == 0
+    prune_all = manage("prune_workflows", "--older-than", "1m", "--include-resumable", "--force")
+    assert "engine runs: 1" in prune_all.text
+
+
+def test_the_admin_asks_before_it_passes_over_owed_undos(site, admin_client):
+    site.run(order(site, release=Work(failures=1)))
+    page = f"/admin/workflow_app/workflowrun/{WorkflowRun.objects.get().pk}"
+
+    assert f"{page}/cancel/" in admin_client.get(f"{page}/change/").text
+    assert "Leave its undos undone" in admin_client.post(f"{page}/restart/").text
+    assert "Restarted as" in admin_client.post(f"{page}/restart/", {"force": "on"}, follow=True).text
+
+
+@pytest.mark.parametrize("has_step", [False, True])
+def test_a_run_that_fails_after_its_saga_owes_nothing(site, has_step):
+    @site.serve
+    def flow(context):
+        with context.saga() as saga:
+            context.run("reserve", Work())
+            saga.undo("release", Work())
+        return context.run("after", Work(failures=ALWAYS)) if has_step else 1 / 0
+
+    assert site.client.restart(site.run(flow).run_id)
+
+
+def test_a_parents_undo_waits_for_the_steps_and_undos_of_its_maps_children(site):
+    log, slow = [], Work(failures=2)
+
+    def child(context):
+        if context.request_payload == "plain":
+            context.sleep("nap", 1)
+            return context.run("work", lambda: log.append("step"))
+        with context.saga() as saga:
+            saga.undo("undo", lambda: slow() or log.append("child's undo"))
+            return context.sleep("nap", "1d")
+
+    site.serve(child, "member")
+    flow = in_saga(
+        site, lambda c: c.map("all", "member", ["plain", "saga"]), lambda: log.append("parent's undo")
+    )
+    run_id = site.start(flow)
+    site.now += 1
+    [claim] = site.worker.dispatcher.dispatch([], {"steps": 1}).claims
+    site.client.cancel(run_id)
+    for _ in range(60):
+        site.advance(5)
+        site.worker.dispatcher.dispatch([], {})
+    assert log == ["child's undo"]
+
+    site.worker.dispatcher.dispatch([site.worker.carry(claim)], {})
+
+    assert (site.finish(run_id).state, log) == ("canceled", ["child's undo", "step", "parent's undo"])
+
+
+@pytest.mark.parametrize(
+    ("undos", "ending"),
+    [
+        (0, "out of order"),
+        (1, "An undo of its saga failed too, and the run can be restarted, but not resumed."),
+    ],
+)
+def test_an_error_does_not_claim_an_undoing_that_did_not_happen(either_site, undos, ending):
+    @either_site.serve
+    def flow(context):
+        with context.saga() as saga:
+            for _ in range(undos):
+                saga.undo("undo", Work(failures=ALWAYS), retries=0, catch_exhausted=True)
+            context.run("charge", Work(failures=ALWAYS), retries=0)
+
+    assert either_site.run(flow).error.endswith(ending)
+
+
+def test_what_one_rerun_has_undone_is_undone_for_all_that_share_it(site):
+    fates, release = iter([1, 0]), Work()
+    run_id = site.run(
+        in_saga(site, lambda c: c.run("ship", lambda: 1 / next(fates), retries=0), release)
+    ).run_id
+    first = site.client.rerun(run_id, from_step="ship")
+    second = site.client.rerun(run_id, from_step="ship")
+    site.client.pause(run_id=second)
+    site.finish(first)
+    site.client.unpause(run_id=second)
+
+    assert f"Run {first} has undone results" in site.finish(second).error
+    with pytest.raises(BrokerError, match=f"Run {first} has undone a saga"):
+        site.client.rerun(run_id, from_step="ship")
+    assert release.calls == 1

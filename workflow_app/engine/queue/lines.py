@@ -15,6 +15,8 @@ from ..store.transaction import Transaction
 
 # More messages than this of one run and its children get a line of their own, beside their workflow's.
 CROWD = 10
+# The queue of the engine's own work. Every worker serves it, and no user can name it.
+CLEAN_UP = ":"
 
 
 class Line:
@@ -55,6 +57,8 @@ class Line:
 
 
 def queue_of(message: EngineMessage, run: EngineRun) -> str:
+    if message.is_clean_up:
+        return CLEAN_UP
     return message.settings.queue or run.settings.queue or DEFAULT_QUEUE
 
 
@@ -66,7 +70,7 @@ def sort(
     lines: dict[tuple[object, ...], Line] = {}
     for message in sorted(messages, key=attrgetter("due", "id")):
         run, settings = runs[message.run], message.settings
-        workflow = transaction.workflow_of(run)
+        workflow = CLEAN_UP if message.is_clean_up else transaction.workflow_of(run)
         common = {
             "lane": message.lane,
             "queue": queue_of(message, run),

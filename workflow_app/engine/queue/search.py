@@ -14,7 +14,7 @@ from ..store.messages import Scope
 from ..store.transaction import Transaction
 from . import lines
 from .limits import pause_keys
-from .lines import Line
+from .lines import CLEAN_UP, Line
 
 Lane = EngineMessage.Lane
 
@@ -36,13 +36,14 @@ class Room:
     scope: Scope
 
     def serves(self, queue: str) -> bool:
-        return self.queues is None or queue in self.queues
+        return self.queues is None or queue in self.queues or queue == CLEAN_UP
 
     @property
     def places(self) -> list[Place]:
         lanes = [lane for lane, free in self.capacity.items() if free > 0]
         queues: Sequence[str | None] = self.queues or [None]
-        return [Place(lane, queue) for lane in lanes for queue in queues]
+        places = [Place(lane, queue) for lane in lanes for queue in queues]
+        return [*places, Place(Lane.CALLS, CLEAN_UP)] if self.queues and Lane.CALLS in lanes else places
 
 
 @dataclass
@@ -82,7 +83,7 @@ def has_work(room: Room, now: float) -> bool:
     state, messages = EngineMessage.State, EngineMessage.objects.all()
     waiting = EngineLine.objects.exclude(held_by__in=EngineKey.objects.filter(is_paused=True).values("key"))
     if room.queues is not None:
-        waiting = waiting.filter(queue__in=room.queues)
+        waiting = waiting.filter(queue__in=[*room.queues, CLEAN_UP])
     if room.scope is not None:
         messages = messages.filter(root__in=room.scope)
     busy = messages.filter(Q(state=state.READY, due__lte=now) | Q(state=state.LEASED))

@@ -61,6 +61,8 @@ def settle(transaction: Transaction, run: EngineRun, message: EngineMessage, del
     _settle(transaction, run, message, delivered)
     if delivered.report and is_task(run.path) and message.kind == Kind.DELIVERY and not message.position:
         _note_task_attempt(transaction, run, message, delivered.report)
+    if run.exclusive_key and not run.is_live:
+        transaction.chores.append(Chore(Chore.WIND_UP, run, {}))
 
 
 def _note_task_attempt(
@@ -79,7 +81,7 @@ def _note_task_attempt(
 
 def _settle(transaction: Transaction, run: EngineRun, message: EngineMessage, delivered: Outcome) -> None:
     if late := interruptions.missed_deadline(run, transaction.now):
-        lifecycle.fail(transaction, run, late)
+        interruptions.expire(transaction, run, late)
     if run.is_live and run.care == Care.STOPPING and message.kind != Kind.CHORE:
         transaction.reports += [delivered.report] if delivered.report else []
         commands = (delivered.answer.ok and delivered.commands) or []
@@ -109,7 +111,7 @@ def _settle(transaction: Transaction, run: EngineRun, message: EngineMessage, de
         _note_error(transaction, message, answer)
         transaction.release(message, State.READY, transaction.now)
     else:
-        _give_up(transaction, run, message, answer)
+        _give_up(transaction, run, message, answer, report.care if report else None)
     if report:
         transaction.reports.insert(
             first_report, report if answer is delivered.answer else _overruled(report, answer)
@@ -173,7 +175,7 @@ def _commit(
     publications = [each for each in commands if isinstance(each, Publication)]
     ending = commands[-1] if commands and isinstance(commands[-1], EndRun) else None
     if ending and run.parent:
-        transaction.current(run.parent)  # before any change, since it may be busy
+        lifecycle.parent_of(transaction, run)  # before any change, since it may be busy
     try:
         # Also with nothing to publish: events and children's results make a history grow too.
         if publications or (run.is_live and not ending):
@@ -202,7 +204,7 @@ def _overruled(report: DeliveryReport, answer: Answer) -> DeliveryReport:
 
 def _acknowledge(transaction: Transaction, run: EngineRun, message: EngineMessage, answer: Answer) -> None:
     transaction.remove(message)
-    if message.kind == Kind.WAIT and not interruptions.is_timer(message):
+    if message.kind == Kind.WAIT:
         events.time_out(transaction, run, message)
     elif message.kind == Kind.CHORE:
         transaction.chores.append(Chore(run=run, **message.details))
@@ -237,7 +239,9 @@ def cut_off(message: EngineMessage) -> ErrorDetails | None:
     return ErrorDetails(error["error"], error["message"])
 
 
-def _give_up(transaction: Transaction, run: EngineRun, message: EngineMessage, answer: Answer) -> None:
+def _give_up(
+    transaction: Transaction, run: EngineRun, message: EngineMessage, answer: Answer, care: Care | None
+) -> None:
     if message.kind == Kind.CALL:
         transaction.remove(message)
         _call_back(transaction, run, message, answer)
@@ -246,6 +250,9 @@ def _give_up(transaction: Transaction, run: EngineRun, message: EngineMessage, a
         _end_failure_callback(transaction, run, "CALLBACK_FAIL", answer)
     else:
         lifecycle.fail(transaction, run, answer)
+        if care is not None:
+            run.care = max(run.care, care) if care is Care.UNDOES else care
+            transaction.change_run(run)
         _note_error(transaction, message, answer)
         _set_aside(transaction, run, message)
 

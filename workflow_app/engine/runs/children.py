@@ -2,12 +2,11 @@
 
 A race begins in one transaction and is decided in one, so all replays see the same winner. A map starts its
 children in batches, and gathers their results into one entry. Starting and canceling children are chores:
-a transaction collects them, and ``do_chores`` does them together at its end.
+a transaction collects them, and does them together at its end.
 """
 
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 
 from ...conf import conf
@@ -23,13 +22,11 @@ from ...protocol.options import RunOptions
 from ...protocol.settings import NO_SETTINGS
 from ..store import messages, runs
 from ..store.formats import new_id
-from ..store.transaction import Busy, Chore, Transaction
-from . import interruptions, lifecycle
+from ..store.transaction import Chore, Transaction
+from . import lifecycle
 
 # The most children that one transaction starts or cancels for a map
 BATCH_LENGTH = 500
-# A transaction that holds this many runs leaves further children to the next.
-MAX_LOCKED = 1000
 
 
 def begin_race(transaction: Transaction, run: EngineRun, race: StartRace) -> None:
@@ -39,7 +36,7 @@ def begin_race(transaction: Transaction, run: EngineRun, race: StartRace) -> Non
     plans = [_plan(member, transaction.now) for member in members]
     for plan in plans:
         transaction.append(run, values.dumps(plan).encode(), STEP)
-    if ended := _won_already(run, members):
+    if ended := _won_already(transaction, run, members):
         _record_winner(transaction, run, plans, {**ended, **membership})
         return
     timer = _first_due(plans)
@@ -67,15 +64,15 @@ def _plan(member: Contender, now: float) -> Json:
     return plan
 
 
-def _won_already(run: EngineRun, members: list[Contender]) -> Json | None:
+def _won_already(transaction: Transaction, run: EngineRun, members: list[Contender]) -> Json | None:
     """The result of a member that a test has stubbed, or else of the one whose event was kept first."""
     for member in members:
         if member.result is not None:
             return {**step_fields(*member.step), **member.result}
     waits = {member.event_id: member.step for member in members if member.event_id}
-    kept = EngineEvent.objects.filter(owner__in=[run.id, run.run_id], event_id__in=waits)
+    kept = EngineEvent.objects.filter(owner__in=[run.identity, run.run_id], event_id__in=waits)
     if event := kept.order_by("id").first():
-        kept.filter(id=event.id).delete()  # event.delete() would ask the routers
+        runs.consume(transaction.sql, event)
         return {**step_fields(*waits[event.event_id]), "out": event.data}
     return None
 
@@ -155,17 +152,18 @@ def begin_map(transaction: Transaction, run: EngineRun, command: StartMap) -> No
     transaction.chores.append(Chore(Chore.ADVANCE, run, {"owner": row.id}))
 
 
-def _advance_maps(transaction: Transaction, chores: list[Chore]) -> None:
+def advance_maps(transaction: Transaction, chores: list[Chore]) -> None:
     """A chore with an ``item`` tells how that child ended."""
     by_map = defaultdict(list)
-    for chore in chores:
+    # A run that is canceled hears of its children only if it is resumed.
+    for chore in [each for each in chores if each.run.is_listening]:
         by_map[chore.run, chore.details["owner"]].append(chore.details)
     for (run, map_id), news in by_map.items():
         # There is no row once the map has ended, or has moved to the run that resumes this one.
         for row in transaction.sql.select(EngineMap, "WHERE id = %s AND run = %s", map_id, run.id):
             ends = {row.child_id(each["item"]): each["out"] for each in reversed(news) if "item" in each}
             _keep_results(transaction, row, ends)
-            if run.is_live and row.room:
+            if run.is_live and not run.is_held and row.room:
                 _start_batch(transaction, run, row)
                 # One message at a time asks for the next batch.
                 if row.room and any("item" not in each for each in news):
@@ -175,21 +173,29 @@ def _advance_maps(transaction: Transaction, chores: list[Chore]) -> None:
                 _finish_map(transaction, run, row)
 
 
-def _abandon_maps(transaction: Transaction, canceled: dict[str, EngineRun]) -> None:
-    """The children of these runs' maps are canceled with them."""
+def open_children(row: EngineMap) -> list[list[str]]:
+    """The ids of those that have started and not been heard of, in batches."""
+    items = EngineMapItem.objects.filter(map=row.id, is_done=False, position__lt=row.started)
+    return list(chunks(items.order_by("position").values_list("id", flat=True), BATCH_LENGTH))
+
+
+def abandon_maps(transaction: Transaction, canceled: dict[str, EngineRun]) -> None:
+    """The children of these runs' maps are canceled with them. A map stays, in case its run is resumed."""
     for row in transaction.sql.select(EngineMap, "WHERE run IN %s", set(canceled)) if canceled else []:
-        live = EngineMapItem.objects.filter(map=row.id, is_done=False, position__lt=row.started)
-        for run_ids in chunks(list(live.values_list("id", flat=True)), BATCH_LENGTH):
-            details = {"owner": row.id, "runIds": list(run_ids)}
+        for run_ids in open_children(row):
+            details = {"owner": row.id, "runIds": run_ids, "isMap": True}
             transaction.chores.append(Chore(Chore.CANCEL, canceled[row.run], details))
-        _delete_maps([row.id])
 
 
-def carry_over_maps(transaction: Transaction, failed: EngineRun, run: EngineRun) -> None:
-    """A map starts no children while its run has failed, and goes on when that is resumed."""
-    for map_id in EngineMap.objects.filter(run=failed.id).values_list("id", flat=True):
-        EngineMap.objects.filter(id=map_id).update(run=run.id)
-        transaction.chores.append(Chore(Chore.ADVANCE, run, {"owner": map_id}))
+def carry_over_maps(
+    transaction: Transaction, ended: EngineRun, run: EngineRun, *, was_canceled: bool
+) -> None:
+    """A map starts no children while its run has ended, and goes on when that is resumed."""
+    for row in list(EngineMap.objects.filter(run=ended.id)):
+        EngineMap.objects.filter(id=row.id).update(run=run.id)
+        transaction.chores.append(Chore(Chore.ADVANCE, run, {"owner": row.id}))
+        for run_ids in open_children(row) if was_canceled else ():
+            transaction.chores.append(Chore(Chore.RESUME, run, {"owner": row.id, "runIds": run_ids}))
 
 
 def prune_maps(run_pks: Collection[str]) -> None:
@@ -250,34 +256,3 @@ def _finish_map(transaction: Transaction, run: EngineRun, row: EngineMap) -> Non
 def _delete_maps(map_ids: list[str]) -> None:
     EngineMapItem.objects.filter(map__in=map_ids).delete()
     EngineMap.objects.filter(id__in=map_ids).delete()
-
-
-def do_chores(transaction: Transaction) -> None:
-    while chores := transaction.chores:
-        transaction.chores = []
-        _abandon_maps(transaction, {each.run.id: each.run for each in chores if each.name == Chore.ABANDON})
-        for chore in chores:
-            if chore.name == Chore.CANCEL and (left := _cancel_children(transaction, chore.details)):
-                rest = Chore(chore.name, chore.run, {**chore.details, "runIds": left})
-                transaction.enqueue_chore(rest, is_urgent=True)
-        _advance_maps(transaction, [each for each in chores if each.name == Chore.ADVANCE])
-
-
-def _cancel_children(transaction: Transaction, details: Json) -> list[str]:
-    """Returns the ids of those that have to be tried again."""
-    left: list[str] = details["runIds"]
-    if len(transaction.runs) >= MAX_LOCKED:
-        return left
-    transaction.flush()
-    live = EngineRun.objects.filter(run_id__in=left, ended_at__isnull=True).only("run_id", "parent_step")
-    # Another run may have taken a child's id.
-    children = {run.id: run.run_id for run in live if run.parent_step.get("owner") == details["owner"]}
-    # Children are locked before their parents, so whoever holds the parent must not wait for one.
-    unlocked = children.keys() - transaction.runs.keys()
-    transaction.runs.update((run.id, run) for run in runs.lock(transaction.sql, unlocked, waits=False))
-    for pk in list(children):
-        if (child := transaction.runs.get(pk)) and child.is_live:
-            with suppress(Busy):
-                interruptions.cancel(transaction, child)
-                del children[pk]
-    return list(children.values())

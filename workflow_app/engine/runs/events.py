@@ -1,6 +1,5 @@
 """Waiters, the events that wake them or are kept for them, and webhooks, which send events."""
 
-import hashlib
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from ...conf import NO_BASE_URL, conf
 from ...exceptions import BrokerError, ValueUnavailable
 from ...execution.broker import Feature
 from ...execution.listings import Json, Waiter, Woken, moment, write_waiter
+from ...host.sql import SQL
 from ...models import EngineEvent, EngineMessage, EngineRun
 from ...protocol import values
 from ...protocol.answers import QUOTA_EXCEEDED
@@ -24,14 +24,11 @@ from ..store import messages, runs
 from ..store.formats import new_id
 from ..store.histories import find_steps
 from ..store.transaction import Transaction
-from . import children, lifecycle, successors
+from . import children, lifecycle
 
 Kind = EngineMessage.Kind
 
 MAX_KEPT_EVENTS = 1000
-# An idempotency key is kept as an event whose id has this prefix, so it goes wherever the run's events go.
-# Nothing can wait for it, since no event id has a control character.
-KEY_PREFIX = "\t"
 # Stands in a webhook's URL where QStash has the account's id
 OWNER = "embedded"
 
@@ -40,7 +37,7 @@ def wait(transaction: Transaction, run: EngineRun, waiter: Wait) -> None:
     step = step_fields(*waiter.step)
     if _has_waited(transaction, run, step):
         return
-    if event := runs.take_event(transaction.sql, [run.id, run.run_id], waiter.event_id):
+    if event := runs.take_event(transaction.sql, [run.identity, run.run_id], waiter.event_id):
         lifecycle.add_result(transaction, run, {**step, "out": event.data})
     else:
         # Write the run, so that a caller with an older snapshot fails to lock it rather than miss the waiter.
@@ -82,7 +79,9 @@ def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | N
         for message in messages.lock_waiters(transaction.sql, event_id, transaction.now, current):
             run = transaction.runs[message.run]
             if run.id not in repeats:
-                repeats[run.id] = _is_repeat(transaction, run.run_id, run, key)
+                repeats[run.id] = _has_had(run.run_id, run, key)
+                if key and not repeats[run.id]:
+                    _keep(transaction, run.run_id, run, "", b"", key)
             if not repeats[run.id]:
                 woken.append(_wake(transaction, run, message, data))
         transaction.flush()
@@ -91,31 +90,36 @@ def broadcast(transaction: Transaction, event_id: str, data: bytes, key: str | N
 
 def notify_run(transaction: Transaction, run_id: str, event_id: str, data: bytes, key: str | None) -> Woken:
     """Wake one wait of the run, or keep the event for its next. The run need not have started yet."""
-    run = successors.lock_by_id(transaction, run_id)
+    run = transaction.named(run_id)
     if run and not run.is_open:
         return Woken(outcome="ended")
-    if _is_repeat(transaction, run_id, run, key):
+    if _has_had(run_id, run, key):
         return Woken(outcome="duplicate")
     if run and (waiting := messages.lock_waiters(transaction.sql, event_id, transaction.now, [run.id])):
+        if key:
+            _keep(transaction, run_id, run, "", b"", key)
         return Woken([_wake(transaction, run, waiting[0], data)])
-    owner = run.id if run else run_id
-    kept = EngineEvent.objects.filter(owner=owner).exclude(event_id__startswith=KEY_PREFIX)
+    kept = EngineEvent.objects.filter(owner=run.identity if run else run_id, event_id__gt="")
     if kept.count() >= MAX_KEPT_EVENTS:
         message = f"Run {run_id} has {MAX_KEPT_EVENTS:,} events that it has not waited for."
         raise BrokerError(message, QUOTA_EXCEEDED)
-    transaction.sql.insert([EngineEvent(new_id(), owner, event_id, to_base64(data), transaction.now)])
-    if run:
-        transaction.change_run(run)  # for the same reason as in ``wait``
-    else:
-        transaction.follow_ups.append(partial(catch_up, run_id=run_id, event_id=event_id))
+    _keep(transaction, run_id, run, event_id, data, key)
+    if not run:
+        transaction.follow_ups.append(partial(catch_up, run_id=run_id))
     return Woken(outcome="kept")
 
 
-def catch_up(transaction: Transaction, run_id: str, event_id: str) -> None:
-    """An event that came before its run had no run to lock, so the wait may have begun before its commit."""
-    if run := successors.lock_by_id(transaction, run_id):
+def catch_up(transaction: Transaction, run_id: str) -> None:
+    """An event that came before its run had no run to lock, so a wait may have begun before its commit."""
+    early = EngineEvent.objects.filter(owner=run_id)
+    if not (early.exists() and (run := transaction.named(run_id)) and run.is_open):
+        return
+    early.filter(key__in=EngineEvent.objects.filter(owner=run.identity).values("key")).delete()
+    event_ids = set(early.exclude(event_id="").values_list("event_id", flat=True))
+    early.update(owner=run.identity)
+    for event_id in event_ids:
         for message in messages.lock_waiters(transaction.sql, event_id, transaction.now, [run.id]):
-            if event := runs.take_event(transaction.sql, [run_id], event_id):
+            if event := runs.take_event(transaction.sql, [run.identity], event_id):
                 _wake(transaction, run, message, from_base64(event.data))
 
 
@@ -130,19 +134,19 @@ def to_waiter(run: EngineRun, message: EngineMessage) -> Waiter:
     return Waiter(run.run_id, run.url, moment(int(message.due) * 1000))
 
 
-def _is_repeat(transaction: Transaction, run_id: str, run: EngineRun | None, key: str | None) -> bool:
-    """Whether the run has had this idempotency key, which it has from now on. It needs the run's lock."""
-    if key is None:
-        return False
-    owner = run.id if run else run_id
-    if EngineEvent.objects.filter(owner__in=[owner, run_id], event_id=KEY_PREFIX + key).exists():
-        return True
-    # A run that has not been triggered has no lock. Two senders then clash on this id.
-    digest = hashlib.sha1(f"{owner} {key}".encode(), usedforsecurity=False).hexdigest()
-    transaction.sql.insert([EngineEvent(digest, owner, KEY_PREFIX + key, "", transaction.now)])
+def _has_had(run_id: str, run: EngineRun | None, key: str | None) -> bool:
+    """Under the run's lock. A run that is not triggered yet has none, so its senders clash on the key."""
+    owners = [run_id, run.identity] if run else [run_id]
+    return key is not None and EngineEvent.objects.filter(owner__in=owners, key=key).exists()
+
+
+def _keep(
+    transaction: Transaction, run_id: str, run: EngineRun | None, event_id: str, data: bytes, key: str | None
+) -> None:
+    owner = run.identity if run else run_id
+    transaction.sql.insert([EngineEvent(new_id(), owner, event_id, to_base64(data), key, transaction.now)])
     if run:
-        transaction.change_run(run)
-    return False
+        transaction.change_run(run)  # for the same reason as in ``wait``
 
 
 def webhook_url(run_id: str, event_id: str) -> str:
@@ -161,7 +165,7 @@ def webhook_url(run_id: str, event_id: str) -> str:
 
 def is_webhook(run_id: str, event_id: str) -> bool:
     """The URL takes no token, so it must not be a way to send a run any other of its events."""
-    run = runs.last_resumed(EngineRun.objects.filter(run_id=run_id).order_by("created_ms").last())
+    run = runs.named(SQL(), [run_id]).get(run_id)
     if not (run and run.is_open):
         return False
     # Anyone may ask, so the rest of the history is not read.

@@ -1,26 +1,32 @@
 """Ends a run before its workflow does: at its deadline, or because it is canceled.
 
-The first message that is settled after the deadline fails the run, and a timer is due then. A canceled run
-that has entered a saga stays live until its workflow has executed the undos.
+The first message that is settled after the deadline ends the run, and one is due then. A run that is in a
+saga stays live until its workflow has executed the undos.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from django.db.models.functions import Greatest
+from django.db.models import QuerySet
 
+from ...exceptions import NonRetryableError
+from ...host import clock
 from ...host.database import ensure_connection, writing
-from ...models import EngineMessage, EngineRun
+from ...models import EngineMessage, EngineRun, Receipt
 from ...protocol import answers, values
 from ...protocol.answers import Answer
 from ...protocol.commands import Care, PlanStep, SaveStep, TakeCare
 from ...protocol.durations import format_duration
 from ...protocol.history import CANCEL, STEP
+from ...protocol.reports import RunState
 from ...protocol.settings import NO_SETTINGS
-from ..store import messages
+from ..store import messages, runs
 from ..store.transaction import Chore, Transaction
-from . import lifecycle
+from . import holds, lifecycle
 
-Kind, Lane = EngineMessage.Kind, EngineMessage.Lane
+Kind, Lane, State = EngineMessage.Kind, EngineMessage.Lane, EngineMessage.State
+
+# Seconds between two looks at whether a run can be wound up
+MIN_PAUSE, MAX_PAUSE = 0.05, 600.0
 
 
 def begin_deadline(transaction: Transaction, run: EngineRun, start: float) -> None:
@@ -33,18 +39,14 @@ def begin_deadline(transaction: Transaction, run: EngineRun, start: float) -> No
 def set_timer(transaction: Transaction, run: EngineRun) -> None:
     if run.deadline is not None:
         # In the lane of calls, so that steps that hang cannot hold it up
-        transaction.enqueue(run, Kind.WAIT, NO_SETTINGS, due=run.deadline, lane=Lane.CALLS, position=0)
+        transaction.enqueue(run, Kind.DEADLINE, NO_SETTINGS, due=run.deadline, lane=Lane.CALLS, position=0)
 
 
 def move_deadline(run: EngineRun, start: float) -> None:
     if run.timeout:
         run.deadline = start + run.timeout
         EngineRun.objects.filter(id=run.id).update(deadline=run.deadline)
-        EngineMessage.objects.filter(run=run.id, kind=Kind.WAIT, lane=Lane.CALLS).update(due=run.deadline)
-
-
-def is_timer(message: EngineMessage) -> bool:
-    return message.kind == Kind.WAIT and not message.details
+        EngineMessage.objects.filter(run=run.id, kind=Kind.DEADLINE).update(due=run.deadline)
 
 
 def missed_deadline(run: EngineRun, now: float) -> Answer | None:
@@ -57,27 +59,65 @@ def missed_deadline(run: EngineRun, now: float) -> Answer | None:
 
 
 def take_care(command: TakeCare) -> bool:
-    run = EngineRun.objects.filter(run_id=command.run.run_id, created_ms=command.run.created_ms or 0)
+    rows = EngineRun.objects.filter(run_id=command.run.run_id, created_ms=command.run.created_ms or 0)
     ensure_connection()
     with writing():
-        return bool(run.filter(ended_at__isnull=True).update(care=Greatest("care", command.care.value)))
+        run = rows.filter(ended_at=None).select_for_update().only("care", "entry_count", "undone").first()
+        if run is None:
+            return False
+        if command.shared:
+            _check_shared(run, command)
+        has_left_saga = run.care == Care.UNDOES and run.entry_count == command.history_length
+        changes: dict[str, object] = {"care": command.care if has_left_saga else max(run.care, command.care)}
+        if command.undoes:
+            undone, (first, last) = dict(run.undone or ()), command.undoes
+            undone[first] = max(undone.get(first, 0), last)
+            changes |= {"undone": sorted(undone.items()), "suspended": None}
+        rows.update(**changes)
+    return True
+
+
+def undone_elsewhere(result_ids: Iterable[str]) -> QuerySet[Receipt]:
+    """A rerun shares its first results with other runs. When it undoes those, it leaves a receipt."""
+    return Receipt.objects.filter(key__in=[f"undone-{each}" for each in result_ids])
+
+
+def _check_shared(run: EngineRun, command: TakeCare) -> None:
+    history = runs.first_message_id(run.id)
+    if other := undone_elsewhere(command.shared).exclude(out=history).first():
+        raise NonRetryableError(f"Run {other.run_id} has undone results that this rerun shares with it.")
+    if command.undoes:
+        receipt = Receipt(f"undone-{command.shared[0]}", command.run.run_id, history, clock.now())
+        Receipt.objects.upsert([receipt], ["run_id"])
+
+
+def expire(transaction: Transaction, run: EngineRun, answer: Answer) -> None:
+    if run.care == Care.UNDOES:
+        _stop(transaction, run, {"error": answer.error.message})
+    else:
+        lifecycle.fail(transaction, run, answer)
 
 
 def cancel(transaction: Transaction, run: EngineRun, *, force: bool = False) -> None:
     if force or run.care < Care.UNDOES:
         lifecycle.finish(transaction, run, b"", cancel=True)
     elif run.care == Care.UNDOES:
-        transaction.flush()
-        # A sleep's result is in the history already, although the sleep is not over.
-        unstarted = EngineMessage.objects.filter(run=run.id, kind=Kind.DELIVERY, retried=0, lease="")
-        asleep = unstarted.filter(due__gt=transaction.now, handed_back_at=None).order_by("position").first()
-        late = asleep.position if asleep and asleep.position == run.entry_count - 1 else run.entry_count
-        transaction.append(run, values.dumps({"from": late}).encode(), CANCEL)
-        run.care = Care.STOPPING
-        transaction.change_run(run)
-        transaction.chores.append(Chore(Chore.ABANDON, run, {}))
-        messages.delete_idle(transaction.sql, [run.id])
-        undo_once_quiet(transaction, run)
+        _stop(transaction, run, {})
+
+
+def _stop(transaction: Transaction, run: EngineRun, cause: dict[str, str]) -> None:
+    """Let no step of a run in a saga begin but its undos, which not even a pause of the run holds back."""
+    transaction.suspend(run)
+    transaction.flush()
+    # A sleep's result is in the history already, although the sleep is not over.
+    unstarted = EngineMessage.objects.filter(run=run.id, kind=Kind.DELIVERY, retried=0, lease="")
+    asleep = unstarted.filter(due__gt=transaction.now, handed_back_at=None).order_by("position").first()
+    late = asleep.position if asleep and asleep.position == run.entry_count - 1 else run.entry_count
+    transaction.append(run, values.dumps({"from": late, **cause}).encode(), CANCEL)
+    run.care, run.is_paused = Care.STOPPING, None
+    transaction.change_run(run)
+    messages.delete_idle(transaction.sql, [run.id])
+    transaction.chores += [Chore(Chore.ABANDON, run, {}), Chore(Chore.WIND_UP, run, {})]
 
 
 def settle_canceled(
@@ -87,13 +127,54 @@ def settle_canceled(
     for command in commands:
         if isinstance(command, SaveStep) and not isinstance(command, PlanStep):
             transaction.append(run, command.body, STEP)
+            if run.suspended:
+                due = command.timing.due(transaction.now)
+                late = {"kind": Kind.DELIVERY, "position": run.entry_count - 1, "due": due, "settings": {}}
+                run.suspended["messages"].append(late)
+                transaction.change_run(run)
     transaction.remove(message)
-    undo_once_quiet(transaction, run)
+    transaction.chores.append(Chore(Chore.WIND_UP, run, {}))
 
 
-def undo_once_quiet(transaction: Transaction, run: EngineRun) -> None:
+def wind_up(transaction: Transaction, run: EngineRun, since: float) -> None:
+    """Once nothing of it is in flight, a run that is stopping executes its undos, and one that has ended
+    passes its exclusive key on. Whatever settles one of its own messages asks again."""
+    is_stopping = run.is_live and run.care == Care.STOPPING
+    if not (is_stopping or (run.exclusive_key and not run.is_live and run.state != RunState.CONTINUED)):
+        return
     transaction.flush()
-    if not EngineMessage.objects.filter(run=run.id).exclude(kind=Kind.CHORE).exists():
+    own = messages.of_runs(transaction.sql, [run.id])
+    if any(map(_is_unfinished, own)):
+        return
+    looks = [each for each in own if each.kind == Kind.CHORE and each.details["name"] == Chore.WIND_UP]
+    is_done = not ((is_stopping or run.state == RunState.CANCELED) and _has_children_stopping(run))
+    if is_done and is_stopping:
         run.care = Care.UNDOING
         transaction.change_run(run)
         transaction.enqueue(run, Kind.DELIVERY, run.settings)
+    elif is_done:
+        is_done = holds.pass_key_on(transaction, run)
+    if is_done:
+        for look in [each for each in looks if not each.lease]:
+            transaction.remove(look)
+    elif not looks:
+        pause = min(max((transaction.now - since) / 4, MIN_PAUSE), MAX_PAUSE)
+        transaction.enqueue_chore(Chore(Chore.WIND_UP, run, {"since": since}), pause)
+
+
+def _is_unfinished(message: EngineMessage) -> bool:
+    if message.kind == Kind.CHORE:
+        return bool(message.details["name"] == Chore.CANCEL)
+    return message.state != State.PARKED and message.kind != Kind.FAILURE_CALLBACK
+
+
+def _has_children_stopping(run: EngineRun) -> bool:
+    """Whether a canceled run below it still has a step in flight, or undos to execute."""
+    children = EngineRun.objects.filter(parent_identity=run.identity)
+    if children.filter(ended_at=None, care__gte=Care.STOPPING).exists():
+        return True
+    below = runs.descendants([run.identity])
+    if any(each.is_live and each.care >= Care.STOPPING for each in below):
+        return True
+    canceled = [each.id for each in below if each.state == RunState.CANCELED]
+    return any(map(_is_unfinished, EngineMessage.objects.filter(run__in=canceled)))

@@ -2,27 +2,29 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ...execution.broker import Feature, Published
 from ...host import targets
 from ...host.sql import build
-from ...models import EngineEntry, EngineEvent, EngineMessage, EngineRun
+from ...models import EngineEvent, EngineMessage, EngineRun
 from ...protocol import headers as h
 from ...protocol import values
 from ...protocol.answers import Answer
 from ...protocol.commands import Care, ForeignStart, Invoker, Recipient, SendMessage, StartRun
 from ...protocol.history import STEP, Entry
 from ...protocol.messages import RunAddress, step_fields
+from ...protocol.names import schedule_key
 from ...protocol.options import RunOptions
 from ...protocol.reports import RunEnded, RunQueued, RunState
 from ...protocol.requests import Request
-from ...protocol.settings import StepSettings, load_settings
+from ...protocol.settings import NO_SETTINGS, StepSettings, load_settings
 from ...protocol.wire import answer_fields
 from ..store import formats, runs
 from ..store.formats import new_id
 from ..store.transaction import Chore, Transaction
-from . import children, events, interruptions
+from . import children, events, holds, interruptions
 
 Kind = EngineMessage.Kind
 Start = StartRun | SendMessage
@@ -35,24 +37,29 @@ def start(
 ) -> list[Published]:
     """Start runs, or queue plain messages. One whose id is taken is deduplicated."""
     run_ids = [each.run.run_id if isinstance(each, StartRun) else _plain_id(each) for each in starts]
-    latest, early = dict[str, EngineRun](), set[str]()
+    latest, newest, early = dict[str, EngineRun](), dict[str, EngineRun](), set[str]()
     if not all(map(has_new_id, starts)):
         transaction.flush()
         early_events = runs.early_events_later(transaction.sql, run_ids)
         latest = runs.latest(transaction.sql, run_ids)
+        newest = runs.follow(transaction.sql, latest)
         early = {event.owner for event in early_events}
     published = []
     described, common = None, dict[str, Any]()
     for run_id, command in zip(run_ids, starts, strict=True):
         previous = latest.get(run_id)
-        if previous and _stands_in(previous, command, parent, transaction.now):
+        if previous and (newest[run_id].is_live or _stands_in(previous, command, parent, transaction.now)):
             published.append(_deduplicate(transaction, previous, command, parent))
             continue
-        # A run's identity is its id with its creation time, so a namesake must be younger.
+        exclusive = command.options.exclusive
+        if exclusive and (holder := holds.make_way(transaction, exclusive)):
+            published.append(take_in(transaction, holder, command))
+            continue
+        # A row is also known by its run id with its creation time, so another with that id must be younger.
         created_ms = max(int(transaction.now * 1000), previous.created_ms + 1 if previous else 0)
         if not _are_alike(command, described):
             described, common = command, _describe(transaction, command, parent)
-        latest[run_id] = run = build(
+        latest[run_id] = newest[run_id] = run = build(
             EngineRun,
             **common,
             id=new_id(),
@@ -61,10 +68,24 @@ def start(
             root=parent.root if parent else run_id,
             parent_step=_parent_step(command),
         )
+        if run.exclusive_key:
+            # A schedule decides by itself whether a tick starts.
+            holds.take_turn(transaction, run, waits=bool(exclusive))
         published.append(Published(_begin(transaction, run, command)))
         if run_id in early:
             EngineEvent.objects.filter(owner=run_id).update(owner=run.id)
     return published
+
+
+def take_in(transaction: Transaction, holder: EngineRun, command: Start) -> Published:
+    """A run stands in for a trigger, by a key. If the caller has the trigger's id, that leads to it."""
+    if isinstance(command, StartRun) and command.is_put_off and command.run.run_id != holder.run_id:
+        run_id, now = command.run.run_id, transaction.now
+        alias = {"first_id": holder.identity, "is_plain": True, "state": EngineRun.ALIAS, "ended_at": now}
+        fields = {"run_id": run_id, "created_ms": int(now * 1000), "url": holder.url, "settings": NO_SETTINGS}
+        transaction.add_run(build(EngineRun, id=new_id(), **alias, **fields))
+        transaction.follow_ups.append(partial(events.catch_up, run_id=run_id))
+    return Published(runs.first_message_id(holder.id), True, holder.address, by_key=True)
 
 
 def has_new_id(command: object) -> bool:
@@ -85,28 +106,26 @@ def _plain_id(message: SendMessage) -> str:
 
 
 def _stands_in(previous: EngineRun, command: Start, parent: EngineRun | None, now: float) -> bool:
-    if previous.is_plain and now - previous.created_ms / 1000 < DEDUPLICATION_WINDOW:
+    if previous.is_plain and previous.entry_count and now - previous.created_ms / 1000 < DEDUPLICATION_WINDOW:
         return True
-    return previous.is_live or now < (previous.unique_until or 0) or _is_same_child(previous, command, parent)
+    return now < (previous.unique_until or 0) or _is_same_child(previous, command, parent)
 
 
 def _is_same_child(run: EngineRun, command: Start, parent: EngineRun | None) -> bool:
-    if not (parent and run.parent_step == _parent_step(command)):
-        return False
-    # A resumed run is known by its first entry, which is that of the run that it continues.
-    return run.parent == parent.id or _first_message_id(run.parent) == _first_message_id(parent.id)
+    return bool(
+        parent and run.parent_step == _parent_step(command) and has_same_history(run.parent, parent.id)
+    )
 
 
-def _first_message_id(run_pk: str) -> str:
-    first = EngineEntry.objects.filter(run=run_pk, position=0)
-    return first.values_list("message_id", flat=True).first() or ""
+def has_same_history(one_pk: str, other_pk: str) -> bool:
+    return one_pk == other_pk or runs.first_message_id(one_pk) == runs.first_message_id(other_pk)
 
 
 def _deduplicate(
     transaction: Transaction, run: EngineRun, command: Start, parent: EngineRun | None
 ) -> Published:
     transaction.flush()
-    message_id = _first_message_id(run.id)
+    message_id = runs.first_message_id(run.id)
     if run.awaits_sdk and isinstance(command, StartRun) and command.confirms_trigger:
         locked = transaction.current(run.id)
         if locked and locked.awaits_sdk:
@@ -159,7 +178,13 @@ def _describe(transaction: Transaction, command: Start, parent: EngineRun | None
         "fetches_history": manner.fetches_history,
         "awaits_sdk": manner.awaits_sdk,
         "parent": parent.id if parent else "",
+        "parent_identity": parent.identity if parent else None,
+        "exclusive_key": exclusive_key(options),
     }
+
+
+def exclusive_key(options: RunOptions) -> str | None:
+    return options.exclusive.key if options.exclusive else options.schedule and schedule_key(options.schedule)
 
 
 def _begin(transaction: Transaction, run: EngineRun, command: Start) -> str:
@@ -194,14 +219,16 @@ def report_queued(transaction: Transaction, run: EngineRun, first: Entry, due: f
 def finish(
     transaction: Transaction, run: EngineRun, result: bytes, *, cancel: bool, request: Request | None = None
 ) -> None:
+    if cancel and run.care < Care.STOPPING:
+        parent_of(transaction, run)  # before any change, since it may be busy
+        transaction.suspend(run)
     text = "" if cancel else values.storable(result.decode(errors="replace"))
     _end(transaction, run, RunState.CANCELED if cancel else RunState.SUCCEEDED, text, "", request)
 
 
 def fail(transaction: Transaction, run: EngineRun, answer: Answer) -> None:
     """End a run but keep its messages, so that it can be resumed."""
-    if run.parent:
-        transaction.current(run.parent)  # before any change, since it may be busy
+    parent_of(transaction, run)  # before any change, since it may be busy
     run.failure = answer_fields(answer)
     if not run.is_plain:
         run.dlq_id = new_id("dlq_")
@@ -224,16 +251,34 @@ def _end(
     request: Request | None,
 ) -> None:
     # Before any change, since the parent may be busy.
-    parent = transaction.current(run.parent) if run.parent else None
+    parent = parent_of(transaction, run)
     run.state, run.ended_at, run.result = state.value, transaction.now, result
     transaction.change_run(run)
     if not run.is_plain:
         transaction.reports.append(RunEnded(run.address, transaction.now, state, result, error, request))
-    if state is RunState.CANCELED:
+    if state is RunState.SUCCEEDED or run.is_plain:
+        transaction.close(run)
+    elif state is RunState.CANCELED:
         transaction.chores.append(Chore(Chore.ABANDON, run, {}))
-    # A parent that is canceled has stopped waiting.
-    if parent and parent.is_open and parent.care < Care.STOPPING:
-        _tell_parent(transaction, parent, run.parent_step, state, result)
+    if run.exclusive_key:
+        transaction.chores.append(Chore(Chore.WIND_UP, run, {}))
+    if parent and parent.is_listening:
+        tell_end(transaction, parent, run)
+    elif parent:
+        transaction.chores.append(Chore(Chore.WIND_UP, parent, {}))
+
+
+def parent_of(transaction: Transaction, run: EngineRun) -> EngineRun | None:
+    """Lock the row that has the step which started the run, unless its run has left that history behind."""
+    started_by = transaction.locked(run.parent) if run.parent else None
+    if not started_by or started_by.state == RunState.CONTINUED:
+        return None
+    parent = transaction.current(started_by.id)
+    return parent if parent and has_same_history(parent.id, started_by.id) else None
+
+
+def tell_end(transaction: Transaction, parent: EngineRun, child: EngineRun) -> None:
+    _tell_parent(transaction, parent, child.parent_step, RunState(child.state), child.result)
 
 
 def _tell_parent(

@@ -1,4 +1,4 @@
-"""Starts that come from outside any run, which a debounce key or a unique id may hold back."""
+"""Starts that come from outside any run, which a key or a taken id may hold back."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,16 @@ from ...conf import conf
 from ...execution.broker import Published
 from ...host import clock, targets
 from ...models import EngineEntry, EngineGuard, EngineMessage, EngineRun
+from ...protocol import headers as h
 from ...protocol.commands import StartRun
 from ...protocol.durations import to_seconds
 from ...protocol.history import to_base64
 from ...protocol.messages import Timing
 from ...protocol.options import Debounce
 from ...protocol.reports import RunQueued
+from ..store import formats, runs
 from ..store.transaction import Transaction
-from . import interruptions, lifecycle
+from . import holds, interruptions, lifecycle
 from .lifecycle import Start
 
 Kind, State = EngineMessage.Kind, EngineMessage.State
@@ -27,6 +29,10 @@ def start(transaction: Transaction, starts: Sequence[Start]) -> list[Published]:
         each.run.run_id for each in starts if isinstance(each, StartRun) and each.options.unique_for
     ]:
         EngineGuard.lock(unique, transaction.now)
+    holds.lock_keys(
+        transaction, set(filter(None, (lifecycle.exclusive_key(each.options) for each in starts)))
+    )
+    _lock_resumable(transaction, [each.run.run_id for each in starts if isinstance(each, StartRun)])
     if not any(each.options.debounce for each in starts):
         return lifecycle.start(transaction, starts)
     return [
@@ -35,6 +41,14 @@ def start(transaction: Transaction, starts: Sequence[Start]) -> list[Published]:
         else lifecycle.start(transaction, [each])[0]
         for each in starts
     ]
+
+
+def _lock_resumable(transaction: Transaction, run_ids: list[str]) -> None:
+    """Or a resume could bring an id back to life while a trigger gives it to a new run."""
+    transaction.flush()
+    for run in runs.named(transaction.sql, run_ids).values():
+        if not run.is_live and (run.dlq_id or run.suspended):
+            transaction.current(run.id)
 
 
 def _debounce(transaction: Transaction, command: StartRun, debounce: Debounce) -> Published:
@@ -59,7 +73,7 @@ def _debounce(transaction: Transaction, command: StartRun, debounce: Debounce) -
 
 def _unstarted(run: EngineRun, now: float) -> EngineMessage | None:
     """Its first delivery, locked, if that is not due yet. No worker has then read the payload."""
-    first = EngineMessage.objects.filter(run=run.id, kind=Kind.DELIVERY, position=0, state=State.READY)
+    first = EngineMessage.objects.filter(run=run.id, kind=Kind.DELIVERY, position=0, lease="")
     return first.filter(due__gt=now, retried=0, handed_back_at=None).select_for_update().first()
 
 
@@ -70,9 +84,11 @@ def _absorb(
     body = to_base64(command.body)
     run.size += len(body) - len(entry.body)
     EngineEntry.objects.filter(run=run.id, position=0).update(body=body)
-    EngineRun.objects.filter(id=run.id).update(size=run.size)
+    # They say whom the payload is for, as what middleware carries does.
+    run.headers = formats.run_headers(command.run, replace(command.options, labels=h.read_list(run.labels)))
+    EngineRun.objects.filter(id=run.id).update(size=run.size, headers=run.headers)
     transaction.release(message, State.READY, due)
     interruptions.move_deadline(run, due)
     queued = RunQueued(run.address, transaction.now, due, entry.message_id, command.body, is_postponed=True)
     transaction.reports.append(queued)
-    return Published(entry.message_id, deduplicated=True, holder=run.address)
+    return lifecycle.take_in(transaction, run, command)

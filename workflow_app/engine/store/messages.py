@@ -17,6 +17,7 @@ Scope = Collection[str] | None
 
 # A leased message outlives its run: its step keeps the slot until it returns.
 _IDLE = "run IN %s AND state <> 'leased' AND kind NOT IN ('failure_callback', 'chore')"
+_FORWARD = list(EngineMessage.Kind.FORWARD)
 # Past its deadline a waiter belongs to the timeout, even if no worker has noticed yet.
 _WAITING = "event_id = %s AND state <> 'leased' AND due > %s"
 
@@ -31,6 +32,18 @@ def delete(sql: SQL, ids: list[str]) -> None:
 
 def park_idle(sql: SQL, run_pks: list[str]) -> None:
     sql.execute(f"UPDATE {MESSAGES} SET state = 'parked' WHERE {_IDLE}", run_pks)
+
+
+def hold(sql: SQL, run_pks: list[str]) -> None:
+    sql.execute(f"UPDATE {MESSAGES} SET state = 'parked' WHERE {_IDLE} AND kind IN %s", run_pks, _FORWARD)
+
+
+def let_go(sql: SQL, run_pks: list[str]) -> None:
+    sql.execute(f"UPDATE {MESSAGES} SET state = 'ready' WHERE run IN %s AND state = 'parked'", run_pks)
+
+
+def of_runs(sql: SQL, run_pks: Collection[str]) -> list[EngineMessage]:
+    return sql.select(EngineMessage, "WHERE run IN %s ORDER BY id", set(run_pks))
 
 
 def delete_idle(sql: SQL, run_pks: list[str]) -> None:

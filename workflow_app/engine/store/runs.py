@@ -1,9 +1,11 @@
 """The hot queries of runs, their histories and their kept events."""
 
-from ...host.sql import SQL
+from collections.abc import Collection
+
+from ...host.sql import SQL, given_rows, to_json
 from ...models import EngineEntry, EngineEvent, EngineRun
 
-EVENTS = EngineEvent._meta.db_table
+RUNS, EVENTS = EngineRun._meta.db_table, EngineEvent._meta.db_table
 
 
 def lock(sql: SQL, pks: set[str], *, waits: bool, later: bool = False) -> list[EngineRun]:
@@ -28,17 +30,48 @@ def lock_live(sql: SQL, run_id: str) -> EngineRun | None:
 
 
 def latest(sql: SQL, run_ids: list[str]) -> dict[str, EngineRun]:
-    """The newest run of each id."""
+    """The newest row with each id. Its run may have gone on under another."""
     # The limit keeps an id that is used again and again from getting slower each time.
     clauses = "WHERE run_id IN %s ORDER BY created_ms DESC" + (" LIMIT 1" if len(run_ids) == 1 else "")
     return {run.run_id: run for run in reversed(sql.select(EngineRun, clauses, run_ids))}
 
 
-def last_resumed(run: EngineRun | None) -> EngineRun | None:
-    """The run or, if it was resumed, the one that continues it. It takes no lock."""
-    while run and run.resumed_as:
-        run = EngineRun.objects.filter(id=run.resumed_as).first()
-    return run
+def newest(sql: SQL, identities: Collection[str]) -> dict[str, EngineRun]:
+    """The row that each run now is, by identity. It takes no lock."""
+    if not identities:
+        return {}
+    last = f"SELECT id FROM {RUNS} WHERE first_id = who AND NOT is_plain ORDER BY created_ms DESC, id DESC"
+    pks = f"SELECT COALESCE(({last} LIMIT 1), who) FROM ({given_rows(sql.vendor, who='text')}) AS asked"
+    given = to_json([{"who": each} for each in identities])
+    among = f"= ANY(ARRAY({pks}))" if sql.vendor == "postgresql" else f"IN ({pks})"
+    return {run.identity: run for run in sql.select(EngineRun, f"WHERE id {among}", given)}
+
+
+def follow(sql: SQL, rows: dict[str, EngineRun]) -> dict[str, EngineRun]:
+    """With each row replaced by the newest of its run."""
+    found = newest(sql, {row.identity for row in rows.values() if row.state not in (row.LIVE, "succeeded")})
+    return {name: found.get(row.identity, row) for name, row in rows.items()}
+
+
+def named(sql: SQL, run_ids: Collection[str]) -> dict[str, EngineRun]:
+    """The row that each id now stands for."""
+    return follow(sql, latest(sql, list(run_ids)))
+
+
+def first_message_id(run_pk: str) -> str:
+    """It names a history, which a resume copies. A restart and a generation begin another."""
+    first = EngineEntry.objects.filter(run=run_pk, position=0)
+    return first.values_list("message_id", flat=True).first() or ""
+
+
+def descendants(identities: Collection[str]) -> list[EngineRun]:
+    """The rows below these runs, at any depth, and of any of their generations. Parents come first."""
+    rows, found, seen = EngineRun.objects.only("run_id", "first_id", "state", "care"), [], set(identities)
+    while identities:
+        found += (children := list(rows.filter(parent_identity__in=list(identities)).order_by("id")))
+        identities = {child.identity for child in children} - seen
+        seen |= identities
+    return found
 
 
 def entries(sql: SQL, run_pks: set[str], start: int = 0) -> list[EngineEntry]:
@@ -61,10 +94,15 @@ def take_event(sql: SQL, owners: list[str], event_id: str | None) -> EngineEvent
     """Consume the oldest kept event."""
     clauses = "WHERE owner IN %s AND event_id = %s ORDER BY id LIMIT 1"
     for event in sql.select(EngineEvent, clauses, owners, event_id):
-        sql.execute(f"DELETE FROM {EVENTS} WHERE id = %s", event.id)
+        consume(sql, event)
         return event
     return None
 
 
-def delete_events(sql: SQL, run_pks: list[str]) -> None:
-    sql.execute(f"DELETE FROM {EVENTS} WHERE owner IN %s", run_pks)
+def consume(sql: SQL, event: EngineEvent) -> None:
+    action = f"UPDATE {EVENTS} SET event_id = '', data = ''" if event.key else f"DELETE FROM {EVENTS}"
+    sql.execute(f"{action} WHERE id = %s", event.id)
+
+
+def delete_events(sql: SQL, identities: list[str]) -> None:
+    sql.execute(f"DELETE FROM {EVENTS} WHERE owner IN %s", identities)

@@ -10,19 +10,24 @@ from ...execution import listeners
 from ...host import clock, targets
 from ...host.database import idle_limit_statement, writing
 from ...host.sql import SQL, build
-from ...models import EngineEntry, EngineMessage, EngineRun
+from ...models import EngineEntry, EngineMessage, EngineRun, EngineTurn
 from ...protocol.history import Entry, to_base64
 from ...protocol.names import MAX_NAME_LENGTH
 from ...protocol.reports import Report
-from ...protocol.settings import MAX_PRIORITY, StepSettings
+from ...protocol.settings import NO_SETTINGS, StepSettings, store_settings
 from . import messages, runs
 from .formats import new_id
 
-Kind, State = EngineMessage.Kind, EngineMessage.State
+Kind, Lane, State = EngineMessage.Kind, EngineMessage.Lane, EngineMessage.State
 
 _PROGRESS = ("entry_count", "size")
-_FATE = ("awaits_sdk", "care", "state", "ended_at", "result", "failure", "dlq_id", "resumed_as", "attempts")
+_FATE = (
+    *("awaits_sdk", "awaits_key", "is_paused", "care", "suspended"),
+    *("state", "ended_at", "result", "failure", "dlq_id", "attempts"),
+)
 _ATTEMPT = ("state", "due", "lease", "lane", "retried", "errors", "handed_back_at")
+# What a resume needs of a message, beside its settings
+_SUSPENDED = ("kind", "lane", "position", "marker", "event_id", "details", "due", "retried", "lease")
 _INSERT_PATIENCE_MS = 50
 
 
@@ -32,9 +37,12 @@ class Busy(Exception):
 
 @dataclass(frozen=True)
 class Chore:
-    """Something to be done about a run's children, before the transaction ends. See ``runs.children``."""
+    """Something to be done about a run or its children before the transaction ends. See ``runs.chores``."""
 
     CANCEL: ClassVar = "cancel"
+    RESUME: ClassVar = "resume"
+    # Once nothing of a run that has stopped is in flight, its undos begin, or its exclusive key goes on.
+    WIND_UP: ClassVar = "wind_up"
     # Of maps
     ADVANCE: ClassVar = "advance"
     ABANDON: ClassVar = "abandon"
@@ -70,6 +78,9 @@ class Transaction:
         self._new_messages: list[EngineMessage] = []
         self._changed_messages: list[EngineMessage] = []
         self._done_messages: list[str] = []
+        self._suspended: dict[str, EngineRun] = {}
+        self._closed: list[str] = []
+        self._turns: list[EngineTurn] = []
 
     def lock(self, pks: Collection[str]) -> None:
         """Lock runs. They are in ``runs`` if that worked."""
@@ -83,13 +94,32 @@ class Transaction:
         self.runs = {**{run.id: run for run in locked}, **self.runs}
         return found
 
-    def current(self, run_pk: str) -> EngineRun | None:
-        """Lock the run or, if it was resumed, the one that continues it. ``None`` if that is pruned."""
+    def locked(self, run_pk: str) -> EngineRun | None:
+        """``None`` if the row is pruned."""
         self.lock([run_pk])
         run = self.runs.get(run_pk)
         if run is None and EngineRun.objects.filter(id=run_pk).exists():
             raise Busy
-        return self.current(run.resumed_as) if run and run.resumed_as else run
+        return run
+
+    def current(self, run_pk: str) -> EngineRun | None:
+        """Lock a row, and the newest row of its run."""
+        run = self.locked(run_pk)
+        return self.newest(run.identity) if run and not run.is_live else run
+
+    def newest(self, identity: str) -> EngineRun | None:
+        """Lock the row that a run now is. While this waits for one lock, the run may go on."""
+        self.flush()
+        run = None
+        while (found := runs.newest(self.sql, [identity]).get(identity)) and found != run:
+            if not (run := self.locked(found.id)) or run.is_live:
+                break
+        return run
+
+    def named(self, run_id: str) -> EngineRun | None:
+        """Lock the row that an id now stands for, live or not."""
+        latest = runs.latest(self.sql, [run_id]).get(run_id)
+        return latest and self.current(latest.id)
 
     def live(self, run_id: str) -> EngineRun | None:
         """Lock the live run of that id."""
@@ -112,8 +142,19 @@ class Transaction:
     def add_run(self, run: EngineRun) -> None:
         self.runs[run.id] = self._new_runs[run.id] = run
 
+    def add_turn(self, turn: EngineTurn) -> None:
+        self._turns.append(turn)
+
     def change_run(self, run: EngineRun) -> None:
         self._changed[run.id] = run
+
+    def suspend(self, run: EngineRun) -> None:
+        """Keep a copy of its messages in its row, so that its cancel can be taken back."""
+        self._suspended[run.id] = self._changed[run.id] = run
+
+    def close(self, run: EngineRun) -> None:
+        """Nothing will go on from this run, so its events go."""
+        self._closed.append(run.identity)
 
     def append(self, run: EngineRun, body: bytes, call_type: str) -> Entry:
         return self.copy(run, Entry(new_id("msg_"), to_base64(body), call_type), self.now)
@@ -131,6 +172,7 @@ class Transaction:
     def enqueue(self, run: EngineRun, kind: str, settings: StepSettings, **fields: Any) -> EngineMessage:
         """Queue a message: by default for the run's newest entry, and due now."""
         goes_on = run.is_live or kind in (Kind.FAILURE_CALLBACK, Kind.CHORE)
+        goes_on &= not (run.is_held and kind in Kind.FORWARD)
         message = build(
             EngineMessage,
             **{"position": run.entry_count - 1, "due": self.now, **fields},
@@ -147,15 +189,20 @@ class Transaction:
         self.has_work |= message.due <= self.now
         return message
 
-    def enqueue_chore(self, chore: Chore, *, is_urgent: bool = False) -> None:
+    def enqueue_chore(self, chore: Chore, delay: float = 0) -> None:
         """Leave a chore to a worker's later transaction."""
-        settings = StepSettings(priority=MAX_PRIORITY if is_urgent else None)
-        details = {"name": chore.name, "details": chore.details}
-        self.enqueue(chore.run, Kind.CHORE, settings, position=0, details=details)
+        lane = Lane.STEPS if chore.name in (Chore.ADVANCE, Chore.RESUME) else Lane.CALLS
+        fields = {
+            "lane": lane,
+            "due": self.now + delay,
+            "details": {"name": chore.name, "details": chore.details},
+        }
+        self.enqueue(chore.run, Kind.CHORE, NO_SETTINGS, position=0, **fields)
 
     def release(self, message: EngineMessage, state: str, due: float) -> None:
         """End a message's lease, and keep it."""
-        message.state, message.due, message.lease = state, due, ""
+        is_held = self.runs[message.run].is_held and message.kind in Kind.FORWARD
+        message.state, message.due, message.lease = State.PARKED if is_held else state, due, ""
         self._changed_messages.append(message)
 
     def remove(self, message: EngineMessage) -> None:
@@ -166,7 +213,9 @@ class Transaction:
         due = [
             message
             for message in self._new_messages
-            if message.run in run_pks and self.runs[message.run].is_live and message.due <= self.now
+            if message.run in run_pks
+            and self.runs[message.run].is_live
+            and (message.state == State.READY and message.due <= self.now)
         ]
         taken = {message.id for message in due}
         self._new_messages = [message for message in self._new_messages if message.id not in taken]
@@ -175,6 +224,8 @@ class Transaction:
     def flush(self) -> None:
         """Write what has gathered. Call it before a query that must see the changes."""
         sql, new, changed = self.sql, self._new_runs, self._changed
+        if self._suspended:
+            self._copy_messages()
         with sql.together():
             # Endings come first: they free the run ids that new runs may take.
             sql.update([run for pk, run in changed.items() if pk not in new], (*_FATE, *_PROGRESS))
@@ -182,13 +233,30 @@ class Transaction:
                 [run for pk, run in self._grown.items() if pk not in new and pk not in changed], _PROGRESS
             )
             self._insert_runs(list(new.values()))
+            sql.insert(self._turns)
             sql.insert(self._entries)
             if self._done_messages:
                 messages.delete(sql, self._done_messages)
             sql.update(self._changed_messages, _ATTEMPT)
             sql.insert(self._new_messages)
-            self._clear_idle_messages([run for run in changed.values() if run.ended_at is not None])
+            if changed:
+                self._clear_idle_messages([run for run in changed.values() if run.ended_at is not None])
+            if self._closed:
+                runs.delete_events(sql, self._closed)
         self._reset()
+
+    def _copy_messages(self) -> None:
+        for run in self._suspended.values():
+            run.suspended = {"at": self.now, "messages": []}
+        stored = {message.id: message for message in messages.of_runs(self.sql, self._suspended)}
+        stored |= {message.id: message for message in (*self._changed_messages, *self._new_messages)}
+        for pk in self._done_messages:
+            stored.pop(pk, None)
+        for message in stored.values():
+            if message.run in self._suspended and message.kind in (*Kind.FORWARD, Kind.WAIT):
+                fields = {name: getattr(message, name) for name in _SUSPENDED}
+                fields["settings"] = dict(store_settings(message.settings))
+                self._suspended[message.run].suspended["messages"].append(fields)
 
     def _insert_runs(self, new: list[EngineRun]) -> None:
         """An insert waits for whoever has inserted the same run id, and has not committed yet."""
@@ -204,7 +272,6 @@ class Transaction:
             messages.park_idle(self.sql, resumable)
         if closed := [run.id for run in ended if not run.dlq_id]:
             messages.delete_idle(self.sql, closed)
-            runs.delete_events(self.sql, closed)
 
 
 @contextmanager

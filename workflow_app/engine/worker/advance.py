@@ -47,7 +47,7 @@ _CONTESTED = f"""
 _READY = f"""
     SELECT * FROM batch WHERE NOT (keeps_slots AND EXISTS ({_CONTESTED})) AND (
         SELECT state = 'running' AND care < {Care.STOPPING:d} AND COALESCE(deadline > %s, TRUE)
-        AND entry_count = place FROM {RUNS} WHERE id = run FOR UPDATE SKIP LOCKED
+        AND is_paused IS NOT TRUE AND entry_count = place FROM {RUNS} WHERE id = run FOR UPDATE SKIP LOCKED
     ) AND (SELECT lease = last_lease AND due > %s FROM {MESSAGES} WHERE id = message FOR UPDATE SKIP LOCKED)
     AND (SELECT 1 FROM {KEYS} WHERE is_paused AND key IN (queue_key, workflow_key) LIMIT 1) IS NULL"""
 _ADD_ENTRIES = f"""

@@ -22,7 +22,7 @@ from ..queue import claims, search
 from ..queue.claims import Claim, Claimer
 from ..queue.leases import Leases, new_worker_id
 from ..queue.search import Capacity, Room
-from ..runs import children
+from ..runs import chores
 from ..runs.attempts import LOST, can_be_handed_back, hand_back, settle
 from ..runs.intake import GrowthLimit
 from ..store.histories import HistoryCache
@@ -194,7 +194,7 @@ class Dispatcher:
                     slots += [attempt.slot] if attempt.slot else []
                 except Busy:
                     put_off.append(attempt)
-        children.do_chores(transaction)
+        chores.do_all(transaction)
         return [each.claim for each in attempts if each not in put_off], put_off, slots
 
     def _claim(

@@ -46,7 +46,9 @@ RUNS, ENTRIES, MESSAGES, EVENTS, RECORDS, STEPS, DELIVERIES, DECISIONS = (
 
 _RUNS = given_rows(
     "postgresql",
-    **dict.fromkeys(("pk", "message", "held", "entry_id", "body", "ending", "tries", "name", "own"), "text"),
+    **dict.fromkeys(
+        ("pk", "who", "message", "held", "entry_id", "body", "ending", "tries", "name", "own"), "text"
+    ),
     **dict.fromkeys(("place", "bytes", "steps", "first_length", "first_step"), "integer"),
     created="bigint",
     began="float8",
@@ -70,7 +72,7 @@ _IS_READY = f"""
         FROM {RUNS} WHERE id = pk FOR UPDATE SKIP LOCKED)
     AND (SELECT lease = held FROM {MESSAGES} WHERE id = message FOR UPDATE SKIP LOCKED)
     AND (SELECT 1 FROM {MESSAGES} WHERE run = pk AND id <> message LIMIT 1) IS NULL
-    AND (SELECT 1 FROM {EVENTS} WHERE owner = pk LIMIT 1) IS NULL"""
+    AND (SELECT 1 FROM {EVENTS} WHERE owner = who LIMIT 1) IS NULL"""
 # Its record has all that came before these reports.
 _RECORD = f"""
     SELECT id FROM {RECORDS} WHERE run_id = name AND created_ms = created
@@ -146,7 +148,9 @@ def can_finish(attempt: Delivered, limit: intake.GrowthLimit) -> bool:
     if not (commands and len(commands) == 2 and attempt.report and attempt.answer.ok):
         return False
     run, (result, ending) = claim.run, commands
-    if not (isinstance(result, SaveStep) and isinstance(ending, EndRun)) or run.parent or run.deadline:
+    if not (isinstance(result, SaveStep) and isinstance(ending, EndRun)):
+        return False
+    if run.parent or run.deadline or run.exclusive_key:
         return False
     reports = _reports(attempt)
     # Any other kind of step is closed in the records by the delivery of its result.
@@ -189,6 +193,7 @@ def finish(sql: SQL, attempts: Sequence[Delivered], now: float, key: str) -> tup
         runs.append(
             {
                 "pk": run.id,
+                "who": run.identity,
                 "message": claim.message.id,
                 "held": claim.message.lease,
                 "entry_id": entry.message_id,

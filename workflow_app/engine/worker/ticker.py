@@ -10,13 +10,13 @@ from ...client import schedules
 from ...client.definitions import Definition
 from ...host import clock
 from ...host.sql import SQL
-from ...models import EngineRun, WorkflowSchedule
+from ...models import EngineTurn, WorkflowSchedule
 from ...protocol.commands import StartRun
+from ...protocol.names import schedule_key
 from ...protocol.reports import Report
 from ...protocol.values import printable
 from ..queue import wakeups
-from ..runs import lifecycle
-from ..store import runs
+from ..runs import holds, lifecycle
 from ..store.transaction import Transaction, begin
 
 logger = logging.getLogger("workflow_app")
@@ -32,12 +32,12 @@ MIN_BACKOFF, MAX_BACKOFF = 1, 600
 MAX_WAITING = 1000
 BATCH_LENGTH = 100
 
-SCHEDULES, RUNS = WorkflowSchedule._meta.db_table, EngineRun._meta.db_table
+SCHEDULES, TURNS = WorkflowSchedule._meta.db_table, EngineTurn._meta.db_table
 _CHANGED = ("definition", "settled_until", "due", "waiting", "first_waiting", "last_at", "last_run_id")
 # A waiting tick can start. Of declared schedules, only those that the worker's own code has count.
 _UNBLOCKED = (
     "first_waiting IS NOT NULL AND NOT paused AND (name IN %s OR NOT is_declared) "
-    f"AND NOT EXISTS (SELECT 1 FROM {RUNS} WHERE run_id = last_run_id AND ended_at IS NULL) "
+    f"AND NOT EXISTS (SELECT 1 FROM {TURNS} WHERE key = '{schedule_key('')}' || name) "
     "ORDER BY first_waiting"
 )
 # When the next schedule that was made at run time is due, and whether a waiting tick can start
@@ -94,6 +94,8 @@ class Ticker:
         try:
             with begin(waits=False) as transaction:
                 rows = self._lock(transaction.sql, now, own)
+                free = holds.lock_free_keys(transaction, [schedule_key(row.name) for row in rows])
+                rows = [row for row in rows if schedule_key(row.name) in free]
                 started = self._start_runs(transaction, rows)
             done = {row.name for row in rows}
             if started:
@@ -121,14 +123,10 @@ class Ticker:
     def _start_runs(self, transaction: Transaction, rows: list[WorkflowSchedule]) -> int:
         """Start what these locked schedules owe, and return how many runs that is."""
         now, starts = transaction.now, []
-        run_ids = [row.last_run_id for row in rows if row.last_run_id]
-        latest = runs.latest(transaction.sql, run_ids) if run_ids else {}
+        taken = holds.taken_keys([schedule_key(row.name) for row in rows])
         for row in rows:
-            last = runs.last_resumed(latest.get(row.last_run_id))
-            if last and last.is_live:
-                row.last_run_id = last.run_id  # a resumed run has a new id
             try:
-                starts += self._advance(row, now, is_busy=bool(last and last.is_live))
+                starts += self._advance(row, now, is_busy=schedule_key(row.name) in taken)
             except Exception as error:
                 # Most likely this worker lacks the workflow, and a newer one has it.
                 logger.warning("Schedule %s cannot start its run here: %s", row.name, printable(error))
@@ -153,7 +151,7 @@ class Ticker:
                     "Schedule %s: a missed tick is dropped, since it is older than catch_up.", name
                 )
             elif is_busy and (definition.overlap == "skip" or len(waiting) >= MAX_WAITING):
-                logger.info("Schedule %s: a tick is skipped, since run %s is live.", name, row.last_run_id)
+                logger.info("Schedule %s: a tick is skipped, since its last run is live.", name)
             else:
                 waiting.append(newest)
         if waiting and not (is_busy and definition.overlap == "queue"):

@@ -43,6 +43,5 @@ class Command(BulkCommand):
         try:
             self.act_on_all((log.run_id for log in live), cancel, dry_run=options["dry_run"])
         finally:
-            # One call for all the runs, since each search for descendants goes through the live runs.
             if children and handled:
                 client.cancel(*handled, children=True, force=force)

@@ -1,7 +1,8 @@
 from typing import Any
 
-from django.core.management.base import CommandParser
+from django.core.management.base import CommandError, CommandParser
 
+from ...engine.pruning import count_owing
 from ...records.pruning import prune
 from ..base import DURATION, WorkflowCommand
 
@@ -18,13 +19,23 @@ class Command(WorkflowCommand):
             action="store_true",
             help="Also delete failed runs that could still be resumed.",
         )
+        add("--force", action="store_true", help="With that, also those whose undos are still to do.")
         add("--dry-run", action="store_true", help="Count, and delete nothing.")
 
     def handle(self, *args: Any, older_than: float, dry_run: bool, **options: Any) -> None:
-        resumable = options["include_resumable"]
+        resumable, force = options["include_resumable"], options["force"]
+        if force and not resumable:
+            raise CommandError("--force goes with --include-resumable.")
         with self.progress("row", shown=options["verbosity"] > 0) as bar:
-            deleted = prune(older_than, include_resumable=resumable, dry_run=dry_run, progress=bar.update)
+            deleted = prune(
+                older_than, include_resumable=resumable, force=force, dry_run=dry_run, progress=bar.update
+            )
         if options["verbosity"]:
             self.say("Would delete:" if dry_run else "Deleted:")
             for name, count in deleted.items():
                 self.say(f"  {name}: {count:,}")
+        if resumable and not force and (count := count_owing(older_than)):
+            self.note(
+                f"Kept, since their undos are still to do: {count:,} failed runs. Cancel each to execute "
+                "them, or add --force."
+            )

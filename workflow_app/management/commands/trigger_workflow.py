@@ -7,6 +7,7 @@ from django.core.management.base import CommandError, CommandParser
 from django.db import connections
 
 from ...client import Client
+from ...client.lineage import successors
 from ...exceptions import BrokerError
 from ...execution.broker import Feature
 from ...execution.listings import FailedAttempt, RunLog
@@ -15,7 +16,7 @@ from ...host.database import connection, in_callers_transaction
 from ...protocol import values
 from ...protocol.durations import format_duration
 from ...protocol.names import RunId
-from ...protocol.options import Debounce
+from ...protocol.options import Debounce, Exclusive
 from ...protocol.reports import RunState
 from ...protocol.settings import FlowControl
 from ..base import DURATION, WorkflowCommand, accept_any_order, argument, header, moment
@@ -50,6 +51,8 @@ class Command(WorkflowCommand):
         add("--debounce-key", type=str.strip, metavar="KEY", help="Triggers with this key make one run.")
         add("--debounce", **DURATION, help="It starts once the key has been quiet for this long.")
         add("--max-wait", **DURATION, help="Or this long after the key's first trigger.")
+        add("--exclusive", type=str.strip, metavar="KEY", help="One run at a time has this key.")
+        add("--if-busy", choices=["queue", "skip", "replace"], help="If another has it (default: queue).")
         add("--retries", type=int, metavar="N", help="Retries for each step that has none of its own.")
         add("--retry-delay", metavar="EXPRESSION", help="In milliseconds, such as '1000 * pow(2, retried)'.")
         add("--queue", type=str.strip, help="The queue of each step that has none of its own.")
@@ -63,7 +66,7 @@ class Command(WorkflowCommand):
     def handle(self, *args: Any, **options: Any) -> None:
         _check_usage(options)
         payloads, flow_control, client = _payloads(options), _flow_control(options), Client()
-        run_id = options["run_id"]
+        run_id, key = options["run_id"], options["exclusive"]
         try:
             earlier = None if run_id is None else next(client.logs(run_id), None)
         except BrokerError:  # QStash keeps its logs apart, and only waiting depends on them
@@ -78,6 +81,7 @@ class Command(WorkflowCommand):
                 headers=dict(options["header"] or []),
                 flow_control=flow_control,
                 debounce=_debounce(options),
+                exclusive=None if key is None else Exclusive(key, options["if_busy"] or "queue"),
                 progress=bar.update,
                 **{name: options[name] for name in _PASSED_ON},
             )
@@ -91,8 +95,11 @@ class Command(WorkflowCommand):
             self.note(f"{run_ids[0]} is live already, so no second run starts.")
         elif was_taken and options["debounce_key"]:
             self.note(f"{run_ids[0]} has yet to start, and takes the new payload.")
+        elif was_taken and options["if_busy"] == "skip" and run_id is None:
+            self.note(f"{run_ids[0]} has the key {key}, so no second run starts.")
         elif was_taken:
             self.note(f"The id {run_ids[0]} is taken, so no second run starts.")
+            run_ids = [successors(run_ids).get(each, each) for each in run_ids]
         if options["wait"]:
             self._wait(run_ids, None if was_taken else earlier, options["timeout"], as_json=options["json"])
             return
@@ -162,6 +169,8 @@ def _check_usage(options: dict[str, Any]) -> None:
         raise CommandError(f"Name the workflow to trigger. Known workflows: {names}.")
     if options["delay"] is not None and options["not_before"] is not None:
         raise CommandError("Give --delay or --not-before, not both.")
+    if options["if_busy"] and options["exclusive"] is None:
+        raise CommandError("--if-busy is about a key. Name it with --exclusive.")
     if options["timeout"] is not None and not options["wait"]:
         raise CommandError("--timeout limits --wait. Add that, or leave it out.")
     in_transaction = any(map(in_callers_transaction, connections.all(initialized_only=True)))

@@ -7,11 +7,11 @@ from ...client import Client, reasons
 from ...execution.listings import FlowKey, Queue
 from ..base import DURATION, WorkflowCommand, accept_any_order
 
-_TARGETS, _LIMITS = ("key", "queue", "workflow"), ("parallelism", "rate", "period")
+_TARGETS, _LIMITS = ("key", "queue", "workflow", "run"), ("parallelism", "rate", "period")
 
 
 class Command(WorkflowCommand):
-    help = "Show flow-control keys and queues, pause what is behind them, or override a key's limits."
+    help = "Show flow-control keys and queues, pause those, a workflow or a run, or override a key's limits."
 
     def add_arguments(self, parser: CommandParser) -> None:
         accept_any_order(parser)
@@ -23,6 +23,7 @@ class Command(WorkflowCommand):
         add("--key", type=str.strip, help="A flow-control key.")
         add("--queue", type=str.strip, help="The queue to pause or unpause.")
         add("--workflow", type=str.strip, metavar="TARGET", help="The workflow to pause or unpause.")
+        add("--run", type=str.strip, metavar="RUN_ID", help="The run to pause or unpause.")
         add("--parallelism", type=int, metavar="N", help="For limit: deliveries at once.")
         add("--rate", type=int, metavar="N", help="For limit: deliveries that start in a period.")
         add("--period", **DURATION, help="For limit: the rate's period.")
@@ -43,9 +44,9 @@ class Command(WorkflowCommand):
             self._list(as_json=options["json"])
             return
         if action in ("limit", "reset") and list(targets) != ["key"]:
-            raise CommandError(f"{action} takes a flow-control key, and no queue or workflow.")
+            raise CommandError(f"{action} takes a flow-control key, and no queue or workflow, nor a run.")
         if len(targets) != 1:
-            raise CommandError("Give one of a key, --queue and --workflow.")
+            raise CommandError("Give one of a key, --queue and --workflow, or --run.")
         [(kind, name)] = targets.items()
         self._note_if_unknown(kind, name)
         if action == "limit":
@@ -55,7 +56,9 @@ class Command(WorkflowCommand):
             Client().reset_limit(name)
             self.say(f"The key {name} has the limits of the code again.")
         else:
-            (Client().pause if action == "pause" else Client().unpause)(**targets)
+            (Client().pause if action == "pause" else Client().unpause)(
+                **{"run_id" if kind == "run" else kind: name}
+            )
             self.say(f"The {kind} {name} is {action}d.")
 
     def _note_if_unknown(self, kind: str, name: str) -> None:

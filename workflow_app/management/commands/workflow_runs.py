@@ -7,7 +7,7 @@ from django.core.management.base import CommandError, CommandParser
 from django.utils.text import Truncator
 
 from ...client import sending
-from ...client.reasons import length, local_time
+from ...client.reasons import conditions, length, local_time
 from ...client.status import of_log
 from ...models import WorkflowRun
 from ...models.records import to_datetime
@@ -81,7 +81,7 @@ class Command(WorkflowCommand):
         facts = {
             "Run": log.run_id,
             "Workflow": record.workflow,
-            "State": record.state,
+            "State": status.state if status.paused else record.state,
             "Overdue": run.overdue and _detail(run),
             "Reason": not run.overdue and status.reason,
             "Step": record.current_step,
@@ -112,7 +112,8 @@ class Command(WorkflowCommand):
 def _row(run: Listed) -> tuple[object, ...]:
     record = run.record
     when = (_time(record.created_at), length(record.duration))
-    return (record.run_id, record.state, record.workflow, *when, _detail(run))
+    is_paused = not record.has_ended and conditions([record.run_id]).get(record.run_id) == "run_paused"
+    return (record.run_id, "paused" if is_paused else record.state, record.workflow, *when, _detail(run))
 
 
 def _detail(run: Listed) -> str:
@@ -138,7 +139,7 @@ def _as_json(run: Listed, *, with_steps: bool) -> dict[str, Any]:
     if with_steps:
         steps = [{name: getattr(step, name) for name in STEP_FIELDS} for step in log.steps]
         status = of_log(log, record)
-        fields.update(reason=status.reason, progress=status.progress)
+        fields.update(reason=status.reason, progress=status.progress, paused=status.paused)
         fields.update(payload=log.payload, steps=steps, failed_attempts=list(map(vars, log.failed_attempts)))
     return fields
 
