@@ -42,10 +42,8 @@ def test_a_cancel_that_misses_the_children_says_both_and_is_in_the_history(
     assert LogEntry.objects.get().change_message == message
 
 
-@pytest.mark.parametrize(("retry", "has_child"), [("resume", True), ("restart", False)])
-def test_a_resumed_run_has_the_children_of_its_origin_and_a_restarted_one_has_not(
-    site, operator, retry, has_child
-):
+@pytest.mark.parametrize(("retry", "waits"), [("resume", True), ("restart", False)])
+def test_a_retried_run_keeps_its_children_but_only_a_resumed_one_waits_for_them(site, operator, retry, waits):
     def crash():
         raise NonRetryableError("no")
 
@@ -56,8 +54,8 @@ def test_a_resumed_run_has_the_children_of_its_origin_and_a_restarted_one_has_no
     successor = getattr(site.client, retry)(site.start("top"))
     child = WorkflowRun.objects.get(workflow="approval").run_id
 
-    assert (child in operator.open("cancel", successor).text()) == has_child
-    assert (successor in operator.open("cancel", child).text()) == has_child
+    assert child in operator.open("cancel", successor).text()
+    assert (successor in operator.open("cancel", child).text()) == waits
 
 
 @pytest.mark.parametrize(

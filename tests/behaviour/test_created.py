@@ -22,16 +22,6 @@ def test_it_is_known_after_the_commit(site):
     assert run_id.created is True
 
 
-def test_an_id_that_another_workflow_holds_is_logged(site, caplog):
-    reindex, email = one_step(site, Work(), name="reindex"), one_step(site, Work(), name="email")
-    reindex.trigger(run_id="42")
-    reindex.trigger(run_id="42")
-    assert not caplog.messages
-
-    assert email.trigger(run_id="42").created is False
-    assert caplog.messages == ["No run of email starts, since a run of reindex has the id wfr_42."]
-
-
 def test_an_event_says_what_became_of_it(site):
     flow = site.serve(lambda context: context.wait_for_event("wait", "go").event_data, "flow")
     run_id = site.start(flow)

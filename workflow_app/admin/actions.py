@@ -227,9 +227,7 @@ class Retry(FailedRunAction):
 
 class Resume(Retry):
     name, title, done_message = "resume", _("Resume"), _("Resumed as %s.")
-    consequence = _(
-        "It goes on under a new id, from where it stopped. Steps that succeeded do not run again."
-    )
+    consequence = _("A new run goes on from where this one stopped. Steps that succeeded do not run again.")
 
     @classmethod
     def candidates(cls, runs: Runs) -> Runs:

@@ -263,7 +263,7 @@ def rerun(transaction: Transaction, run_id: str, step: str, *, force: bool) -> E
     if rerun or any(first < number <= last for first, last in undone.items()):
         raise BrokerError(
             f"Run {(rerun or ended).run_id} has undone a saga, and with it results that come before step "
-            f"{step!r}. Rerun from that saga's first step, or from an earlier one.",
+            f"{step!r}. A saga that was undone can be rerun only from its first step.",
             409,
         )
     _check_undos(ended, force)

@@ -1,11 +1,21 @@
 """The hot queries of runs, their histories and their kept events."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 
+from django.db import transaction
+
+from ...conf import conf
 from ...host.sql import SQL, given_rows, to_json
 from ...models import EngineEntry, EngineEvent, EngineRun
 
 RUNS, EVENTS = EngineRun._meta.db_table, EngineEvent._meta.db_table
+_DESCENDANTS = f"""
+    WITH RECURSIVE below (id, who) AS (
+        SELECT id, COALESCE(first_id, id) FROM {RUNS} WHERE parent_identity IN %s
+        UNION SELECT run.id, COALESCE(run.first_id, run.id)
+        FROM below JOIN {RUNS} run ON parent_identity = who
+    ) SELECT id FROM below"""
 
 
 def lock(sql: SQL, pks: set[str], *, waits: bool, later: bool = False) -> list[EngineRun]:
@@ -66,12 +76,11 @@ def first_message_id(run_pk: str) -> str:
 
 def descendants(identities: Collection[str]) -> list[EngineRun]:
     """The rows below these runs, at any depth, and of any of their generations. Parents come first."""
-    rows, found, seen = EngineRun.objects.only("run_id", "first_id", "state", "care"), [], set(identities)
-    while identities:
-        found += (children := list(rows.filter(parent_identity__in=list(identities)).order_by("id")))
-        identities = {child.identity for child in children} - seen
-        seen |= identities
-    return found
+    sql, rows = SQL(), EngineRun.objects.only("run_id", "first_id", "state", "care").order_by("id")
+    with transaction.atomic(conf.DATABASE) if sql.vendor == "postgresql" else nullcontext():
+        if sql.vendor == "postgresql":  # it expects huge families, and would take a second to compile this
+            sql.execute("SET LOCAL jit = off", later=True)
+        return list(rows.filter(id__in=[pk for (pk,) in sql.read(_DESCENDANTS, list(identities))]))
 
 
 def entries(sql: SQL, run_pks: set[str], start: int = 0) -> list[EngineEntry]:
