@@ -8,9 +8,10 @@ from django.db import connections
 from workflow_app import WorkflowView
 from workflow_app.models import WorkflowRun
 
-EMBEDDED = {"BROKER": "embedded"}
+EMBEDDED = {"BROKER": "embedded", "KEEP": "30d"}
 QSTASH = {
     "BROKER": "qstash",
+    "KEEP": None,
     "QSTASH_TOKEN": "token",
     "CURRENT_SIGNING_KEY": "key",
     "BASE_URL": "https://shop.example.com",
@@ -58,7 +59,9 @@ def test_sound_settings_pass(settings, given):
         ({**QSTASH, "QSTASH_TOKEN": " "}, "E004", "QSTASH_TOKEN"),
         ({**QSTASH, "BASE_URL": None}, "E005", "UPSTASH_WORKFLOW_URL"),
         ({**QSTASH, "CURRENT_SIGNING_KEY": ""}, "E006", "QSTASH_CURRENT_SIGNING_KEY"),
-        ({}, "W003", "'embedded' only by"),
+        ({"KEEP": 60}, "W003", "'embedded' only by"),
+        ({"BROKER": "embedded"}, "W007", "to None if you mean"),
+        ({"KEEP": "a month"}, "E003", "not a duration"),
         ({**QSTASH, "BROKER": None}, "W003", "'qstash' only by"),
         *[
             ({**QSTASH, "BASE_URL": f"http://{host}"}, "W004", "public address")

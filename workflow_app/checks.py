@@ -59,7 +59,7 @@ def check_deployment(**_: Any) -> list[CheckMessage]:
     if check_settings():
         return []
     of_workers = [*check_sqlite(), *small_pools(DEFAULT_CONCURRENCY)] if Feature.WORKERS.is_active else []
-    return [*check_router(deploy=True), *of_workers, *check_production()]
+    return [*check_router(deploy=True), *of_workers, *check_production(), *check_keep()]
 
 
 def check_settings() -> list[CheckMessage]:
@@ -266,6 +266,12 @@ def check_production() -> Iterator[CheckMessage]:
     if 0 < len(conf.API_TOKEN) < MIN_TOKEN_LENGTH:
         hint = f"Use at least {MIN_TOKEN_LENGTH} random characters."
         yield problem("W005", "WORKFLOW['API_TOKEN'] is short enough to guess.", hint)
+
+
+def check_keep() -> Iterator[CheckMessage]:
+    if "KEEP" not in given_settings():
+        hint = "Set it to a duration such as '30d', or to None if you mean to keep everything."
+        yield problem("W007", "WORKFLOW['KEEP'] is not set, so ended runs are kept for ever.", hint)
 
 
 def _is_private(url: str) -> bool:

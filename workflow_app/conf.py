@@ -205,6 +205,7 @@ class Conf:
     POOLERS = Setting[dict[str, str]](_poolers, {})
     ALWAYS_REPLAY = Setting(_flag, False)
     RECORD = Setting(_flag, True)
+    KEEP = Setting[float | None](_duration, None)
     LEASE = Setting(_duration, 30.0)
     DELIVERY_TIMEOUT = Setting(_duration, 900.0)
     API_TOKEN = Setting(_token, "")

@@ -184,3 +184,12 @@ def admin(bench):
 def admin_bulk(bench):
     [own] = bench.alternate(("ours_admin", "bulk", {"runs": 100_000}), rounds=1)
     bench.bound(f"The slowest request of resuming 5,000 runs, in {own['s in all']:.0f} s", "s", own, 5)
+
+
+@group("postgresql")
+def steady(bench):
+    """Half an hour, in one round."""
+    [peaks] = bench.alternate(ours("steady", minutes=30, per_second=50), rounds=1)
+    for name in ("worker", "database"):
+        _, middle, last = ({"MB": peaks[f"{name} {third}"]} for third in (1, 2, 3))
+        bench.cost(f"The {name} in the last third", "MB", last, middle, "the middle third", 1.1)

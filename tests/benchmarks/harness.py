@@ -108,7 +108,7 @@ class Bench:
     def _run(self, command, url, folder=ROOT):
         environment = {**os.environ, "DATABASE_URL": url}
         return subprocess.run(
-            command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True, timeout=1800
+            command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True, timeout=3600
         ).stdout
 
     def row(self, work, unit, ours, other, name, target, *, lower_is_better=False):

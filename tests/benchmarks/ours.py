@@ -1,4 +1,4 @@
-"""This app's side. The work is done by real ``workflow_worker`` processes at their defaults."""
+"""This app's side. The work is done by real ``workflow_worker`` processes, with no supervisor."""
 
 import itertools
 import os
@@ -29,7 +29,7 @@ from .measuring import wait_until  # noqa: E402
 
 @contextmanager
 def workers(count=1, *arguments):
-    command = [sys.executable, "-m", "django", "workflow_worker", "--no-reload", *arguments]
+    command = [sys.executable, "-m", "django", "workflow_worker", "--processes", "0", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     processes = [subprocess.Popen(command, **pipes) for _ in range(count)]
     try:
@@ -122,6 +122,23 @@ def memory(runs, steps):
     }
 
 
+def steady(minutes, per_second):
+    """The peaks in each third of the time. Nothing but the server's own autovacuum frees space."""
+    os.environ["BENCH_KEEP"] = "2m"
+    peaks, began = {}, time.monotonic()
+    with workers() as [worker], connection.cursor() as cursor:
+        for second in range(60 * minutes):
+            Client().trigger_many("count", [1] * per_second)
+            cursor.execute("SELECT pg_database_size(current_database()) / 1e6::float")
+            sizes = {"database": cursor.fetchone()[0], "worker": measuring.resident_megabytes(worker.pid)}
+            for name, size in sizes.items():
+                key = f"{name} {second // (20 * minutes) + 1}"
+                peaks[key] = max(peaks.get(key, 0), size)
+            time.sleep(max(began + second + 1 - time.monotonic(), 0))
+        wait_until(lambda: not WorkflowRun.objects.exclude(state="succeeded").exists())
+    return peaks
+
+
 def storage(runs, steps):
     def size():
         with connection.cursor() as cursor:
@@ -178,4 +195,4 @@ def deliver(stub_url, recorded, record, follows=True):
 
 if __name__ == "__main__":
     call_command("migrate", "workflow_app", verbosity=0)
-    measuring.serve(throughput, latency, limited, memory, storage, deliver)
+    measuring.serve(throughput, latency, limited, memory, steady, storage, deliver)

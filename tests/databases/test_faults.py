@@ -179,7 +179,7 @@ def test_old_workers_cost_the_runs_of_a_new_release_no_attempt(deployment, runs,
     assert runs.results(*added) == [new.pid] * 12
     runs.results(*patched)
     old.says("hands it back")
-    assert old.lines("failed with status") == []
+    assert old.lines(" failed, attempt") == []
 
 
 def test_a_run_that_no_worker_has_the_code_for_fails_and_can_be_resumed(deployment, runs):
@@ -210,4 +210,4 @@ def test_a_connection_that_is_refused_costs_an_atomic_step_no_attempt(deployment
 
     runs.results(*run_ids)
     assert Write.objects.count() == 40
-    assert worker.lines("failed with status") == []
+    assert worker.lines(" failed, attempt") == []

@@ -20,9 +20,7 @@ def test_the_log_has_the_exception_with_its_stack(site, caplog):
     [record] = caplog.records
     kind, error, stack = record.exc_info
     assert (kind, error, traceback.extract_tb(stack)[-1].name) == (OSError, record.exception, "charge")
-    assert record.getMessage() == (
-        f"Run {run_id}: attempt 1 of step 'work' failed with status 500: OSError: 100% down"
-    )
+    assert record.getMessage() == f"flow {run_id}: step work failed, attempt 1, the last. OSError: 100% down"
 
 
 def test_failures_share_a_template_only_if_they_share_a_cause(site, caplog):
@@ -37,7 +35,7 @@ def test_failures_share_a_template_only_if_they_share_a_cause(site, caplog):
     first, same, other_type, other_step = (record.msg for record in caplog.records)
     assert first == same
     assert len({first, other_type, other_step}) == 3
-    assert "of step '5%s' failed" in caplog.records[0].getMessage()
+    assert "step 5%s failed" in caplog.records[0].getMessage()
 
 
 class Large:

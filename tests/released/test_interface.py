@@ -7,6 +7,9 @@ import pytest
 from .project.names import parameters
 from .running import RELEASES, run_script
 
+# Each has its upgrade step in the changelog.
+INTENDED = {"workflow_app.Schedule() has lost: catch_up = '1h'"}
+
 
 def breaks(released, today):
     """A fact that is gone breaks a program. So does a new need, whereas a need may go."""
@@ -25,7 +28,7 @@ def breaks(released, today):
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 def test_the_interface_of_a_release_still_holds(release):
     found = breaks(json.loads((release / "interface.json").read_text()), run_script("interface", release))
-    assert not found, "\n".join(found)
+    assert not set(found) - INTENDED, "\n".join(found)
 
 
 def test_there_is_a_release_to_hold():

@@ -1,11 +1,14 @@
 """Counts what must not happen. It trusts the steps' journals and their rows, not the engine's own counts."""
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
 # Seconds after a thaw in which a worker may still start a step that it claimed before it froze
 WAKING = 1.0
+# Seconds that a busy machine may take from a step's claim to its first line
+DELAY = 1.0
 
 
 class Freeze(NamedTuple):
@@ -51,6 +54,21 @@ def repeats_after_record(executions, results):
     return [
         each for each in executions if each.attempt > recorded.get((each.run_id, each.step), each.attempt)
     ]
+
+
+def starts_of(key, executions, freezes):
+    """In order. Those that a freeze has held up are left out."""
+    held_up = [x for x in executions if any(_caught(x, each) and x.start > each.start for each in freezes)]
+    return sorted(each.start for each in executions if key in each.keys and each not in held_up)
+
+
+def most_in_a_window(starts, seconds):
+    return max((bisect_left(starts, start + seconds) - n for n, start in enumerate(starts)), default=0)
+
+
+def rate_breaches(starts, rate, period):
+    """The starts that were one too many for some span of the period."""
+    return sum(late - early < period - DELAY for early, late in zip(starts, starts[rate:], strict=False))
 
 
 class Overlaps:

@@ -24,7 +24,7 @@ class Execution:
 @contextmanager
 def noted(folder, run_id, step, attempt, keys=()):
     """The step's side."""
-    with Path(folder, f"{os.getpid()}.journal").open("ab", buffering=0) as file:
+    with Path(folder, f"{os.getppid()}-{os.getpid()}.journal").open("ab", buffering=0) as file:
 
         def note(event):
             file.write(json.dumps([event, run_id, step, attempt, keys, time.monotonic()]).encode() + b"\n")
@@ -39,11 +39,11 @@ def noted(folder, run_id, step, attempt, keys=()):
 class Journal:
     """Follows the file of one process."""
 
-    def __init__(self, folder, pid):
+    def __init__(self, path):
         self.executions = []
-        self._pid = pid
-        self._path = Path(folder, f"{pid}.journal")
-        self._path.write_bytes(b"")
+        self.supervisor_pid, self.pid = map(int, path.stem.split("-"))
+        self.is_closed = False
+        self._path = path
         self._offset = 0
         self._open = {}
 
@@ -56,18 +56,20 @@ class Journal:
             self._offset += len(line) + 1
             event, *identity, moment = json.loads(line)
             if event == "start":
-                self._open[repr(identity)] = execution = Execution(self._pid, *identity, moment)
+                self._open[repr(identity)] = execution = Execution(self.pid, *identity, moment)
                 self.executions.append(execution)
             else:
                 self._open.pop(repr(identity)).end = moment
         return list(self._open.values())
 
-    def close(self, *, crashed=False):
-        """The process is gone. Return the executions that it did not finish."""
+    def close(self, end=0):
+        """The process is gone. Return the executions that it did not finish.
+
+        Without ``end``, it crashed at its last note, however much later that is noticed.
+        """
         cut_off = self.in_flight()
-        # A process that crashed did so at its last note, however much later that is noticed.
-        end = max(each.start for each in cut_off) if crashed else time.monotonic()
         for execution in cut_off:
-            execution.end = end
+            execution.end = max(end, *(each.start for each in cut_off))
         self._open.clear()
+        self.is_closed = True
         return cut_off

@@ -17,13 +17,14 @@ from tests.workers.project.models import Write
 from workflow_app import Client
 
 from . import audit
-from .faults import LEASE, WORKERS, Fleet
-from .workflows import ATOMIC_STEPS, LIMITS, PERIOD, UNDOS, has_saga
+from .faults import KEEP, LEASE, WORKERS, Fleet
+from .workflows import ATOMIC_STEPS, LIMITS, PERIOD, RATES, UNDOS, has_saga
 
 # Runs, and how many of each fault.
 FULL = 2000, {"kill": 200, "terminate": 20, "freeze": 5, "restart": 5, "poison": 3, "silence": 3, "deploy": 3}
 LONG = 10_000, {fault: 5 * count for fault, count in FULL[1].items()}
 SHORT = 150, {"kill": 10, "terminate": 2, "freeze": 1, "restart": 1, "poison": 1, "silence": 1, "deploy": 1}
+TASKS = {"default": {"BACKEND": "workflow_app.tasks.WorkflowBackend"}}
 POSTGRESQL_ONLY = ("restart", "silence")
 # How many violations of a kind are described
 SHOWN = 10
@@ -50,8 +51,8 @@ def soak(database, size, seed):
     dice, began = random.Random(seed), time.monotonic()
     with (
         DATABASES[database]() as (url, server, relay),
-        Deployment(database_settings(url), "tests.soak.workflows") as deployment,
-        override_settings(WORKFLOW={"ENCRYPTION_KEYS": [Fernet.generate_key().decode()]}),
+        Deployment(database_settings(url), "tests.soak.workflows", TASKS=TASKS) as deployment,
+        override_settings(WORKFLOW={"ENCRYPTION_KEYS": [Fernet.generate_key().decode()]}, TASKS=TASKS),
     ):
         faults = [
             fault for fault, n in counts.items() if server or fault not in POSTGRESQL_ONLY for _ in range(n)
@@ -64,8 +65,9 @@ def soak(database, size, seed):
         for _ in tqdm(fleet.endure(faults, runs), database, len(faults), False, unit="fault", disable=None):
             pass
         fleet.finish()
-        succeeded = Client().logs(state="succeeded")
-        results = {log.run_id: log.result for log in succeeded if log.run_id in fleet.numbers}
+        succeeded = {run_id: log.result for run_id, log in fleet.ended.items() if log.state == "succeeded"}
+        results = {run_id: result for run_id, result in succeeded.items() if run_id in fleet.numbers}
+        kept = {log.run_id for log in Client().logs()} & fleet.ended.keys()
         writes = list(Write.objects.values_list("run_id", "step"))
         doubled = {run_id for (run_id, _), count in Counter(writes).items() if count > 1}
         for run_id in sorted(fleet.numbers.keys() & doubled | fleet.numbers.keys() - results.keys())[:SHOWN]:
@@ -78,9 +80,12 @@ def soak(database, size, seed):
         _show_attempts(flagged, fleet)
     ticks = [int(moment) for moment, step in writes if step == "tick"]
     sagas = [run_id for run_id, number in fleet.numbers.items() if has_saga(number)]
+    starts = {key: audit.starts_of(key, executions, fleet.freezes) for key in RATES}
     done = {
         "seconds": round(time.monotonic() - began),
         f"runs, on {WORKERS} workers with a lease of {LEASE} s": len(fleet.numbers),
+        "tasks with no options": len(fleet.tasks),
+        f"of all those, pruned by a KEEP of {KEEP} s": len(fleet.ended) - len(kept),
         "executions of steps": len(executions),
         "ticks of a schedule": len(ticks),
         "undos that were due": len(sagas) * len(UNDOS),
@@ -95,11 +100,21 @@ def soak(database, size, seed):
         "workers that they ended": tally["death by poison"],
         "times that all connections went silent": tally["silence"],
         "rolling deploys": tally["deploy"],
-        "good runs with 3 retries or none that met those": tally["good run"],
+        "good runs that met those": tally["good run"],
         **{f"most steps at once under a limit of {n}": overlaps.peaks[key] for key, n in LIMITS.items()},
+        **{
+            f"most starts in any {period} s under a rate of {rate}": audit.most_in_a_window(
+                starts[key], period
+            )
+            for key, (rate, period) in RATES.items()
+        },
     }
     violations = {
         "lost runs": audit.lost_runs(fleet.numbers, results),
+        "lost tasks": sum(succeeded.get(each) != 2 * number for each, number in fleet.tasks.items()),
+        "runs kept for three times KEEP": sum(
+            fleet.ended_at[each] < fleet.up_until - 3 * KEEP for each in kept
+        ),
         "good runs that failed": tally["good run that failed"],
         "poison runs that did not fail": tally["poison that did not fail"],
         "doubled atomic writes": audit.doubled_writes(writes),
@@ -108,6 +123,7 @@ def soak(database, size, seed):
         "missed ticks": audit.missed_ticks(ticks, PERIOD, (fleet.up_since, fleet.up_until), fleet.outages),
         "undos lost or doubled": audit.wrong_undos(writes, sagas, UNDOS.values()),
         "limit breaches": len(overlaps.breaches),
+        "rate breaches": sum(audit.rate_breaches(starts[key], *rate) for key, rate in RATES.items()),
         "recorded steps executed again": len(repeats),
         "steps cut off by SIGTERM": tally["cut off by a drain"],
         "workers that crashed": tally["bad exit"],

@@ -61,8 +61,14 @@ def test_a_step_is_excused_only_if_it_was_frozen_and_taken_over(freezes, second,
 
 
 def test_a_journal_shows_the_steps_in_flight(tmp_path):
-    journal = Journal(tmp_path, os.getpid())
+    journal = Journal(tmp_path / f"{os.getppid()}-{os.getpid()}.journal")
     with noted(tmp_path, "a", "charge", 0, "bank"):
         assert [each.step for each in journal.in_flight()] == ["charge"]
     assert journal.close() == []
     assert [each.end > each.start for each in journal.executions] == [True]
+
+
+def test_fixed_windows_breach_a_rate_at_their_edge():
+    assert audit.rate_breaches([0, 9.9, 10, 10.1], 2, 10) == 1
+    assert audit.rate_breaches([0, 9.9, 10, 19.9], 2, 10) == 0
+    assert audit.most_in_a_window([0, 9.9, 10, 10.1], 10) == 3

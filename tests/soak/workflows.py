@@ -10,10 +10,13 @@ from django.urls import path
 
 from tests.workers.project.models import Write
 from workflow_app import FlowControl, NonRetryableError, Schedule, StepFailed, WorkflowView, steps
+from workflow_app.tasks.api import task
 
 from .journal import noted
 
 LIMITS = {"bank-0": 1, "bank-1": 2, "mail": 3, "network": 4}
+# Starts, and in how many seconds
+RATES = {"mail": (32, 4)}
 ATOMIC_STEPS = ("reserve", "book", "ship")
 POISON_STATUS = 77
 # Seconds between two ticks
@@ -23,8 +26,6 @@ UNDOS = {"hold": "release", "pack": "unpack"}
 
 
 class Soaked(WorkflowView):
-    # A crash counts as an attempt, and no run is meant to run out of them under random kills.
-    retries = 100
     retry_delay = "100"
 
 
@@ -87,6 +88,13 @@ class Poison(WorkflowView):
         context.run("crash", crash)
 
 
+@task(takes_context=True)
+def double(context, journal, number):
+    with noted(journal, context.task_result.id, "task", context.attempt):
+        time.sleep(0.02)
+    return 2 * number
+
+
 def has_saga(number):
     return number % 10 == 3
 
@@ -111,7 +119,9 @@ def limited(context, step, key, patches):
             time.sleep(0.01 + context.request_payload["number"] % 7 / 100)
         return attempt
 
-    return steps.Run(step, work, flow_control=[FlowControl(each, parallelism=LIMITS[each]) for each in keys])
+    rates = {each: dict(zip(("rate", "period"), RATES.get(each, ()), strict=False)) for each in keys}
+    limits = [FlowControl(each, parallelism=LIMITS[each], **rates[each]) for each in keys]
+    return steps.Run(step, work, flow_control=limits)
 
 
 urlpatterns = [

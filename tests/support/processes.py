@@ -112,6 +112,8 @@ class Deployment:
         self.processes = []
         # Code that each process executes with its settings
         self.startup_code = ""
+        # A program that starts each process
+        self.prefix = []
         self.settings = {
             "SECRET_KEY": "only-for-tests",
             "INSTALLED_APPS": ["workflow_app", "tests.workers.project"],
@@ -150,7 +152,7 @@ class Deployment:
             "PYTHONPATH": os.pathsep.join([str(self.folder), str(ROOT)]),
             "PYTHONUNBUFFERED": "1",
         }
-        command = [sys.executable, "-m", "django", *map(str, arguments)]
+        command = [*self.prefix, sys.executable, "-m", "django", *map(str, arguments)]
         process = Process(command, self.folder / f"{name}.log", env=environment, cwd=self.folder)
         self.processes.append(process)
         return process
@@ -165,6 +167,9 @@ class Deployment:
         self.manage("migrate", "--run-syncdb", *arguments)
 
     def workers(self, count, *arguments):
+        """Single processes, unless the arguments ask for a supervisor."""
+        if not {"--processes", "--max-memory"} & set(arguments):
+            arguments = (*arguments, "--processes", 0)
         workers = [self.start("workflow_worker", *arguments) for _ in range(count)]
         for worker in workers:
             worker.says("is running")

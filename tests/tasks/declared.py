@@ -5,6 +5,7 @@ import signal
 from asgiref.sync import sync_to_async
 from django.utils import translation
 
+from tests.workers.desk import visit
 from workflow_app import NonRetryableError
 from workflow_app.tasks.api import task
 
@@ -51,6 +52,16 @@ def crash(context):
     if context.attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return context.attempt
+
+
+@task
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@task
+def linger(desk):
+    visit(desk, "step", "", 0)
 
 
 @task

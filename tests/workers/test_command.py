@@ -50,8 +50,8 @@ def test_each_failure_is_one_line_that_names_the_run_the_step_and_the_cause(depl
     cause = r"ConnectionError: The bank is closed.\nCome back \x1b[31mtomorrow."
     assert output.count("Traceback") == 2
     assert [line for line in output.splitlines() if not line.startswith(("Traceback", " "))] == [
-        f"Run {run_id}: attempt {attempt} of step 'charge' failed with status 500: {cause}"
-        for attempt in (1, 2)
+        f"fails {run_id}: step charge failed, attempt {attempt}. {cause}"
+        for attempt in ("1 of 2, next in 0 ms", "2, the last")
     ]
 
 

@@ -28,19 +28,19 @@ def test_another_worker_takes_over_the_step_and_the_slot_of_one_that_is_killed(d
     [survivor] = workers.values()
     assert runs.results(*run_ids) == [survivor.pid] * 2
     assert [each.retried for each in desk.visits() if each.run_id == cut_off.run_id] == [0, 1]
-    survivor.says(f"Run {cut_off.run_id}: attempt 1 of its delivery failed with status 500: WorkerLost")
+    survivor.says(f"{cut_off.run_id}: a delivery failed, attempt 1. WorkerLost")
 
 
 def test_a_step_that_always_kills_its_worker_ends_as_failed(deployment, runs):
     deployment.configure(LEASE=LEASE / 2)
-    workers = deployment.workers(3)
+    workers = deployment.workers(6)
     [run_id] = runs.start(Kills, options={"retries": 1})
 
     [log] = runs.ended(run_id)
 
     assert log.state == "failed"
     assert "WorkerLost" in log.error
-    eventually(lambda: sum(each.poll() == -signal.SIGKILL for each in workers) == 2)
+    eventually(lambda: sum(each.poll() == -signal.SIGKILL for each in workers) == 5)
 
 
 def test_a_lease_is_renewed_while_the_step_runs_also_during_a_drain(deployment, runs, desk):
@@ -118,7 +118,7 @@ def test_a_step_that_hangs_times_out_and_frees_its_slot_and_its_thread(deploymen
     assert runs.results(waiting) == [worker.pid]
     assert runs.log(hanging).error == "DeliveryTimeout: The attempt took longer than 1s (DELIVERY_TIMEOUT)."
     assert Delivery.objects.filter(run__run_id=hanging, status=504).exists()
-    worker.says(f"Run {hanging}: attempt 1 of step 'step' failed with status 504")
+    worker.says(f"{hanging}: step step failed, attempt 1, the last. DeliveryTimeout")
     worker.terminate()
     assert worker.exit_status() == 0
     assert desk.present() == [hung]

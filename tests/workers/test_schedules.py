@@ -1,7 +1,7 @@
 import signal
 import time
 
-from django.db import transaction
+from django.db import connection, transaction
 from django.test import override_settings
 
 from tests.support.processes import eventually
@@ -10,6 +10,7 @@ from workflow_app.host import clock
 from workflow_app.models import EngineRun
 
 from .project.models import Write
+from .project.workflows import Quick
 from .ticking import HOURLY
 
 URLCONF = "tests.workers.ticking"
@@ -26,7 +27,7 @@ def test_each_tick_has_one_run_although_workers_are_killed_around_it(deployment)
 
     def start(count, dies=None):
         deployment.settings.update(ROOT_URLCONF=URLCONF, CLOCK_FILE=str(file), DIES=dies)
-        return [deployment.start("workflow_worker", "--skip-checks") for _ in range(count)]
+        return [deployment.start("workflow_worker", "--skip-checks", "--processes", 0) for _ in range(count)]
 
     set_clock(0.5)
     with override_settings(ROOT_URLCONF=URLCONF):
@@ -63,3 +64,26 @@ def test_a_burst_starts_every_tick_that_is_due_before_it_exits(deployment):
         Client().schedule("made", "hourly", HOURLY)
     deployment.manage("workflow_worker", "--burst", "--skip-checks")
     assert [write.run_id for write in Write.objects.all()] == ["wfr_made-20300107T010000Z"]
+
+
+def test_a_clock_that_was_an_hour_ahead_does_not_silence_a_schedule(deployment):
+    error = deployment.folder / "error"
+    deployment.startup_code = (
+        "import os, time; true_time = time.time\n"
+        f"time.time = lambda: true_time() + 3600 * os.path.exists({str(error)!r})"
+    )
+    Client().schedule("often", Quick, Schedule(every=1, overlap="allow", payload={}))
+    worker = deployment.worker()
+    eventually(EngineRun.objects.exists)
+
+    error.touch()
+    worker.says("ahead of the database's" if connection.vendor == "postgresql" else "are dropped")
+    error.unlink()
+
+    since = time.time()
+    soon = EngineRun.objects.filter(state="succeeded", ended_at__range=(since + 1, since + 1800))
+    eventually(lambda: soon.count() >= 2)
+    if connection.vendor == "postgresql":
+        assert not EngineRun.objects.filter(ended_at__gt=since + 1800).exists()
+    else:
+        worker.says("a clock was 3")

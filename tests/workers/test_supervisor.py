@@ -1,8 +1,9 @@
-"""``workflow_worker --processes``. The lease is long: nothing here waits for one."""
+"""The worker's supervisor. The lease is long: nothing here waits for one."""
 
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -11,8 +12,8 @@ from django.core.management import CommandError, call_command
 from tests.support.processes import eventually, is_gone
 
 from .project.models import Write
-from .project.timed import TimesOut
-from .project.workflows import Grows, HoldsTheGil, OneStep, Quick, Writes
+from .project.timed import Charges, Obeys, TimesOut
+from .project.workflows import Converts, Grows, HoldsTheGil, LeavesHelpers, OneStep, Quick, Writes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -36,7 +37,7 @@ def test_a_dead_workers_step_is_handed_on_at_once_and_ctrl_c_drains_all(deployme
     supervisor.says(f"Worker {killed.pid} died with signal 9")
 
     supervisor.press_ctrl_c()
-    supervisor.says("Finishing the steps in flight", 3)
+    supervisor.says("Finishing the steps in flight")
     desk.open("step")
     assert supervisor.exit_status() == 0
     assert {runs.log(each).steps[0].output for each in run_ids} == {spared.pid, again.pid}
@@ -79,7 +80,7 @@ def test_a_worker_that_grows_too_large_is_replaced_and_finishes_its_other_steps(
 
     supervisor.says("above --max-memory")
     _, replacement = supervisor.worker_pids(2)
-    assert runs.results(*runs.start(Quick)) == [replacement]
+    eventually(lambda: runs.results(*runs.start(Quick)) == [replacement])
     step.release()
     assert runs.results(*other) == [step.pid]
     eventually(lambda: is_gone(step.pid))
@@ -109,6 +110,71 @@ def test_a_timed_out_step_gives_its_slot_up_with_its_process(deployment, runs, d
     desk.open("step")
 
     assert runs.results(*runs.start(TimesOut, key="narrow")) == [0]
+
+
+def test_it_supervises_by_default(deployment, runs):
+    supervisor = deployment.start("workflow_worker")
+    [pid] = runs.results(*runs.start(Quick))
+    assert pid != supervisor.pid
+
+    os.kill(pid, signal.SIGKILL)
+
+    assert runs.results(*runs.start(Quick)) == supervisor.worker_pids(2)[1:]
+
+
+def test_a_worker_serves_while_others_with_hung_steps_finish_their_long_ones(deployment, runs, desk):
+    supervisor = deployment.worker("--processes", 1)
+    for round_ in (1, 2):
+        runs.start(OneStep)
+        runs.visitors(2 * round_ - 1)
+        runs.start(TimesOut, timeout=0.1, retries=0)
+        supervisor.says("has given up on a step that hangs", round_)
+        if round_ == 1:
+            eventually(lambda: runs.results(*runs.start(Quick)) == supervisor.worker_pids(2)[1:])
+
+    assert runs.results(*runs.start(Quick))[0] in supervisor.worker_pids(2)[1:]
+    assert len(desk.present()) == 4
+
+
+def test_a_step_that_stops_when_it_should_costs_no_worker(deployment, runs):
+    supervisor = deployment.worker("--processes", 1)
+    for _ in range(4):
+        assert runs.ended(*runs.start(Obeys))[0].error.startswith("StepTimeout")
+    assert runs.results(*runs.start(Quick)) == supervisor.worker_pids(1)
+    assert "replaced" not in supervisor.output
+
+
+@pytest.mark.parametrize("end", ["timeout", "worker", "supervisor"])
+def test_a_steps_programs_end_with_its_worker(deployment, runs, desk, end):
+    supervisor = deployment.worker("--processes", 1)
+    desk.open("program")
+    runs.start(Converts, 1, {"retries": 0}, timeout=0.5 if end == "timeout" else None)
+    [visit] = eventually(lambda: desk.visits("program"))
+
+    if end != "timeout":
+        os.kill(visit.pid if end == "worker" else supervisor.pid, signal.SIGKILL)
+
+    eventually(lambda: is_gone(int(visit.run_id)))
+
+
+def test_as_a_containers_first_process_it_leaves_no_zombies(deployment, runs):
+    deployment.prefix = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
+    if subprocess.run([*deployment.prefix, "true"], check=False).returncode:
+        pytest.skip("needs process namespaces")
+    deployment.start("workflow_worker")
+
+    assert runs.results(*runs.start(LeavesHelpers)) == [None]
+
+
+def test_an_undo_goes_on_once_the_process_of_a_timed_out_step_is_dead(deployment, runs):
+    deployment.worker("--processes", 1)
+    [run_id] = runs.start(Charges)
+    [charge] = runs.visitors()
+
+    eventually(Write.objects.exists)
+
+    assert is_gone(charge.pid)
+    assert (runs.ended(run_id)[0].state, Write.objects.get().step) == ("failed", "refund")
 
 
 def test_workers_that_cannot_start_are_tried_again_with_backoff(deployment, runs):

@@ -9,7 +9,7 @@ from workflow_app import Client
 from workflow_app.models import EngineMessage
 
 from .project.models import Write
-from .project.timed import Stops, TimesOut
+from .project.timed import Charges, Stops, TimesOut
 from .runs import on_postgresql, query
 
 DELIVERY_TIMEOUT = 2
@@ -66,6 +66,21 @@ def test_code_that_never_stops_gives_its_slot_up_and_its_last_timeout_is_caught(
 
     assert runs.results(run_id) == ["StepTimeout"]
     assert (len(desk.present()), running(key)) == (1, 0)
+
+
+def test_an_undo_waits_for_the_code_of_a_step_that_has_timed_out(runs, desk):
+    [run_id] = runs.start(Charges)
+    [charge] = runs.visitors()
+    eventually(lambda: "timed out is still running" in Client().status(run_id).reason)
+
+    charge.release()
+
+    assert (runs.ended(run_id)[0].state, writes()) == ("failed", ["charge", "refund"])
+
+
+def test_an_undo_does_not_wait_for_ever(runs, desk):
+    assert (runs.ended(*runs.start(Charges))[0].state, writes()) == ("failed", ["refund"])
+    assert len(desk.present()) == 1
 
 
 def test_a_timeout_may_exceed_the_delivery_timeout(runs, desk):

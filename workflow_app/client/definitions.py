@@ -41,7 +41,7 @@ class Definition:
     # As it is stored
     payload: str
     overlap: Overlap
-    catch_up: float
+    catch_up: float | None
     options: RunOptions
 
     @classmethod
@@ -67,7 +67,8 @@ class Definition:
             payload = chain.write(schedule.payload, "The payload", None, payload_type)
             options = usable(RunOptions.of(schedule.options, ScheduleOptions))
             options = encryption.seal_options(carrying(options, is_lasting=True) if carries else options)
-            return cls(name, path, ticks, payload, schedule.overlap, to_seconds(schedule.catch_up), options)
+            catch_up = None if schedule.catch_up is None else to_seconds(schedule.catch_up)
+            return cls(name, path, ticks, payload, schedule.overlap, catch_up, options)
 
     @classmethod
     def load(cls, name: str, stored: dict[str, Any]) -> "Definition":

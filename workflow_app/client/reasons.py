@@ -19,7 +19,7 @@ from ..host import clock
 from ..models import EngineLine, EngineMessage, RunStep, WorkflowRun
 from ..models.engine import served_queues
 from ..protocol.commands import Care
-from ..protocol.durations import format_duration
+from ..protocol.durations import format_duration, spell
 from ..protocol.history import CALL, EVENT_WAITS, INVOKE, MAP, SLEEPS, WAIT, WAIT_FOR_WEBHOOK
 from ..protocol.reports import RunState, StepState
 from ..protocol.schedules import ScheduleStatus, Ticks
@@ -27,8 +27,6 @@ from ..protocol.settings import DEFAULT_QUEUE
 from .lineage import live_on_engine
 
 Kind, State = EngineMessage.Kind, EngineMessage.State
-
-_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 class Reason(NamedTuple):
@@ -132,6 +130,8 @@ class Reasons:
         messages = EngineMessage.objects.filter(run__in=run).order_by("due")
         # A lease that has run out is a delivery that waits for another worker.
         if leased := messages.filter(state=State.LEASED, due__gt=now).first():
+            if leased.kind == Kind.SLOT:
+                return Reason("executing", _("A step that has timed out is still running."))
             if leased.kind == Kind.CALL:
                 return Reason("waiting", _("It waits for the answer to a call."))
             return Reason("executing", _("A worker is executing it."))
@@ -261,19 +261,7 @@ def _time_until(due: float) -> str:
 
 
 def length(duration: timedelta) -> str:
-    """To about three digits: ``40 ms``, ``2.5 s``, ``3 h 20 min``."""
-    seconds = max(duration.total_seconds(), 0)
-    if seconds < 0.9995:
-        return f"{seconds * 1000:.0f} ms"
-    if seconds < 59.95:
-        return f"{round(seconds, 1):g} s"
-    rest = round(seconds)
-    parts: list[str] = []
-    for unit, size in _UNITS:
-        count, rest = divmod(rest, size)
-        if count or parts:
-            parts.append(f"{count} {unit}" if count else "")
-    return " ".join(parts[:2]).strip()
+    return spell(duration.total_seconds())
 
 
 def distance(moment: datetime) -> str:

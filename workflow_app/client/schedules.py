@@ -8,7 +8,10 @@ import logging
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+
+from django.utils.translation import gettext_lazy as _
 
 from ..codecs import chain
 from ..exceptions import BrokerError
@@ -20,7 +23,7 @@ from ..protocol import answers, values
 from ..protocol.answers import Answer
 from ..protocol.commands import StartRun
 from ..protocol.requests import Request
-from ..protocol.schedules import SCHEDULE_NAME, ScheduleStatus
+from ..protocol.schedules import SCHEDULE_NAME, ScheduleStatus, Ticks
 from ..qstash.schedules import HostedSchedules
 from .definitions import Definition, check_name, declared, naming
 
@@ -29,6 +32,14 @@ logger = logging.getLogger("workflow_app")
 BATCH_LENGTH = 100
 # Seconds by which this host's clock may be behind QStash's
 CLOCK_SKEW = 20
+# Why a tick gets no run
+CAUSES = {
+    "overtaken": _("a later tick was due before any worker could start it"),
+    "late": _("it was older than catch_up when a worker came to it"),
+    "overlap": _("the schedule's last run was still live"),
+    "paused": _("the schedule was paused"),
+    "changed": _("the schedule was changed before its run could start"),
+}
 
 
 def save(definition: Definition) -> None:
@@ -64,13 +75,14 @@ def _pause(definition: Definition, is_declared: bool, is_paused: bool) -> None:
     _tell_qstash(name, lambda hosted: hosted.pause(name, is_declared=is_declared, is_paused=is_paused))
     with changing(name, is_declared=is_declared) as row:
         if row.paused != is_paused:
-            row.paused = is_paused
-            settle(row, _in_force(row) or definition, clock.now())
+            row.paused, definition = is_paused, _in_force(row) or definition
+            drop_until(row, definition.ticks, clock.now(), "paused")
+            settle(row, definition, clock.now())
 
 
 def run_now(name: str) -> str:
     """Start a run between the ticks, also if the schedule is paused or its last run is live."""
-    definition, _ = _find(name)
+    definition, _is_declared = _find(name)
     now = clock.now()
     start = definition.start(now, f"{definition.run_id(int(now))}-{secrets.token_hex(3)}")
     _with_transaction(_start, get_broker(), start, name, now)
@@ -159,7 +171,9 @@ def statuses(only: Collection[str] | None = None) -> list[ScheduleStatus]:
 
 
 def _status(row: WorkflowSchedule, definition: Definition, is_in_code: bool, now: float) -> ScheduleStatus:
-    ticks = definition.ticks
+    ticks, dropped_at, cause = definition.ticks, row.dropped_at, row.dropped_because
+    if row.paused and ticks.latest(now) > row.settled_until:
+        dropped_at, cause = ticks.latest(now), "paused"
     return ScheduleStatus(
         name=row.name,
         workflow=targets.workflow_name(definition.url),
@@ -173,6 +187,8 @@ def _status(row: WorkflowSchedule, definition: Definition, is_in_code: bool, now
         last_at=None if row.last_at is None else ticks.local(row.last_at),
         last_run_id=row.last_run_id or None,
         waiting=len(row.waiting),
+        dropped_at=None if dropped_at is None else ticks.local(dropped_at),
+        dropped_because=str(CAUSES[cause]) if cause else None,
     )
 
 
@@ -181,7 +197,7 @@ def changing(name: str, *, is_declared: bool) -> Iterator[WorkflowSchedule]:
     """Its row, which is made if need be, locked in the block, and then saved."""
     with writing():
         rows = WorkflowSchedule.objects.select_for_update()
-        row, _ = rows.get_or_create(name=name, defaults={"is_declared": is_declared})
+        row, _is_new = rows.get_or_create(name=name, defaults={"is_declared": is_declared})
         yield row
         row.save(using=rows.db)
 
@@ -190,10 +206,30 @@ def define(row: WorkflowSchedule, definition: Definition, *, is_declared: bool) 
     """Put a definition in force. A new or changed one starts no run for a tick that has passed."""
     if row.is_declared == is_declared and definition.is_stored_as(row.definition):
         return
-    if not row.definition or definition.overlap != "queue":
+    old, now = _in_force(row), clock.now()
+    if not old or definition.overlap != "queue":
+        if row.waiting:
+            drop(row, definition.ticks, row.waiting[0], row.waiting[-1], "changed")
         row.waiting, row.first_waiting = [], None
+    # A change of catch_up alone is about the very ticks that were missed.
+    is_alike = old and replace(definition, catch_up=old.catch_up).is_stored_as(row.definition)
+    if old and not is_alike:
+        drop_until(row, old.ticks, now, "paused" if row.paused else "changed")
     row.definition, row.is_declared = definition.stored, is_declared
-    settle(row, definition, clock.now())
+    settle(row, definition, row.settled_until if is_alike else now)
+
+
+def drop_until(row: WorkflowSchedule, ticks: Ticks, moment: float, cause: str) -> None:
+    """Note that the ticks which are owed a run, up to that moment, get none."""
+    if row.settled_until and (last := ticks.latest(moment)) > row.settled_until:
+        drop(row, ticks, ticks.after(row.settled_until), last, cause)
+
+
+def drop(row: WorkflowSchedule, ticks: Ticks, first: float, last: float, cause: str) -> None:
+    row.dropped_at, row.dropped_because = last, cause
+    start, end = (ticks.local(each).isoformat(" ", "seconds") for each in (first, last))
+    which = f"The tick of {end} is" if first >= last else f"The ticks from {start} to {end} are"
+    logger.warning("Schedule %s: %s dropped, since %s.", row.name, which, CAUSES[cause])
 
 
 def settle(row: WorkflowSchedule, definition: Definition, moment: float) -> None:
@@ -240,13 +276,16 @@ def answer_tick(request: Request, broker: Publisher) -> Answer:
         if row.paused:
             outcome = "paused"
         elif not may_overlap and broker.history(row.last_run_id) is not None:
-            logger.info("Schedule %s: a tick is skipped, since run %s is live.", name, row.last_run_id)
             outcome = "skipped"
         else:  # QStash drops a start whose run is live, so two deliveries may get here together
             _start(broker, definition.start(tick), name, tick)
     except BrokerError as error:
         logger.warning("Schedule %s: its run could not be started. %s", name, values.printable(error))
         return answers.failed(error)
+    if outcome != "started":
+        with changing(name, is_declared=True) as row:
+            drop(row, definition.ticks, tick, tick, "paused" if row.paused else "overlap")
+            row.settled_until = max(row.settled_until, tick)
     Receipt.once(_key("tick", run_id), run_id, lambda: outcome)
     return answers.handled(run_id, outcome)
 
@@ -256,6 +295,8 @@ def _start(broker: Publisher, start: StartRun, name: str, tick: float) -> None:
     with changing(name, is_declared=True) as row:  # only a declared schedule can lack its row
         if tick >= (row.last_at or 0):
             row.last_at, row.last_run_id = tick, start.run.run_id
+        if not broker_class().is_local:  # QStash decides which ticks are owed a run
+            row.settled_until = max(row.settled_until, tick)
 
 
 def _tick(definition: Definition, message_id: str) -> float:

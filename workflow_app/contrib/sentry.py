@@ -62,7 +62,7 @@ class Sentry(Middleware):
             return  # another service raised the exception, and reports it itself
         is_own = run_id == request.run.run_id
         scope = scope.fork() if scope and is_own else _new_scope(request.run.run_id, request.url)
-        scope.set_tag("attempt", str(request.retried + 1))
+        scope.set_tag("attempt", str(request.attempt))
         if error.step:
             scope.set_tag("step", error.step)
         with use_isolation_scope(scope):

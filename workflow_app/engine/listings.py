@@ -267,9 +267,11 @@ def flow_keys(**lookups: str) -> list[FlowKey]:
             key.key,
             *key.limits,
             running=running[key.key],
-            started_in_period=key.window_count if clock.now() < key.window_start + key.limits[2] else 0,
+            started_in_period=sum(count for _, _, count in key.recent_starts(clock.now())),
             backlog=backlog[key.key],
-            period_start=int(key.window_start),
+            period_start=int(
+                min((first for first, _, _ in key.recent_starts(clock.now())), default=key.last_start)
+            ),
             is_paused=key.is_paused,
             pinned=tuple(name for name in ("parallelism", "rate") if getattr(key, f"pinned_{name}")),
         )

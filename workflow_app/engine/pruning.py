@@ -57,9 +57,10 @@ def count_owing(older_than: float) -> int:
     return failed.filter(care__gte=Care.UNDOES, care__lt=Care.UNDONE).count() if has_tables() else 0
 
 
-def prune_runs(retention: Retention) -> Iterator[int]:
+def prune_runs(retention: Retention, **among: object) -> Iterator[int]:
     """Yields how many runs each batch had. Plain messages count as runs."""
-    for batch in batches(EngineRun.objects.filter(ended_at__lt=retention.cutoff).defer(*_LARGE_FIELDS)):
+    old = EngineRun.objects.filter(ended_at__lt=retention.cutoff).defer(*_LARGE_FIELDS)
+    for batch in batches(old, "pk", **among):
         runs = _expired(batch, retention)
         yield len(runs) if retention.dry_run or not runs else _delete(runs)
 
@@ -98,8 +99,8 @@ def prune_keys(retention: Retention) -> Iterator[int]:
         pinned_rate=None,
         pinned_period=None,
         configured_at__lt=retention.cutoff,
-        # Forgetting a window that is still open would let more through than its rate.
-        window_start__lte=clock.now() - F("period"),
+        # Forgetting a recent start would let more through than its rate.
+        last_start__lte=clock.now() - F("period"),
     )
     yield from _prune_unused(keys, retention)
     live = EngineRun.objects.filter(id=OuterRef("run"), ended_at__isnull=True)

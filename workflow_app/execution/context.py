@@ -121,8 +121,8 @@ class WorkflowContext(Generic[Payload]):
 
     @property
     def retried(self) -> int:
-        """How many attempts at this delivery have failed."""
-        return self._request.retried
+        """How many attempts at this delivery have failed, or were lost with their worker."""
+        return self._request.attempt - 1
 
     @property
     def flow_control(self) -> FlowControl | None:

@@ -12,13 +12,16 @@ from ..codecs import chain, encryption
 from ..codecs.encryption import reveal
 from ..exceptions import DivergenceError, WorkflowError
 from ..host.database import NotAttempted
-from ..host.targets import is_task
+from ..host.targets import is_task, workflow_name
 from ..middleware import installed
 from ..protocol import answers, errors
+from ..protocol.durations import spell
 from ..protocol.history import CONTINUED, RUN
+from ..protocol.messages import RunAddress
 from ..protocol.reports import DeliveryReport, Report, RunEnded, RunQueued, RunState, StepState
 from ..protocol.requests import Kind, Request
 from ..protocol.results import is_failure
+from ..protocol.retries import retry_delay
 from ..protocol.values import printable
 from ..protocol.wire import Callback
 from ..signals import run_ended, run_started, run_warning, step_ended
@@ -48,9 +51,12 @@ def announce(reports: Sequence[Report]) -> None:
 
 def log(reports: Sequence[Report]) -> Sequence[Report]:
     """Returns those that have receivers."""
+    tells_success = logger.isEnabledFor(logging.INFO)
     for report in reports:
         if isinstance(report, DeliveryReport) and (report.warnings or not report.answer.ok):
             log_delivery(report)
+        if tells_success:
+            _log_success(report)
     if has_receivers():
         return reports
     return [report for report in reports if isinstance(report, RunEnded) and _ends_task(report)]
@@ -89,7 +95,7 @@ def _signals(report: Report) -> Iterator[tuple[Signal, dict[str, Any]]]:
     elif isinstance(report, DeliveryReport):
         request = report.request
         run = {"run_id": request.run.run_id, "url": request.url}
-        is_first_attempt = request.kind is Kind.DELIVERY and not request.retried
+        is_first_attempt = request.kind is Kind.DELIVERY and request.attempt == 1
         history = request.history
         if is_first_attempt and history and history.length == 1 and history.first.call_type != CONTINUED:
             yield run_started, run
@@ -100,7 +106,7 @@ def _signals(report: Report) -> Iterator[tuple[Signal, dict[str, Any]]]:
         step = report.step
         if step and step.kind == RUN and step.state in (StepState.SUCCEEDED, StepState.FAILED):
             state = StepState.FAILED if is_failure(step.out) else step.state
-            yield step_ended, {**run, **_step(step.name, RUN, state, request.retried + 1, step.duration)}
+            yield step_ended, {**run, **_step(step.name, RUN, state, request.attempt, step.duration)}
         if report.exhausted:
             retried = Callback.parse(request.body).retried  # a broker may leave it out
             attempt = retried + 1 if retried else None
@@ -113,7 +119,9 @@ def _signals(report: Report) -> Iterator[tuple[Signal, dict[str, Any]]]:
 def _escape_stack(record: logging.LogRecord) -> bool:
     """Indent the traceback that formatters print, so that an error's message cannot forge a log line."""
     if record.exc_info and (error := record.exc_info[1]) is not None:
-        record.exc_text = "\n  ".join(map(printable, errors.stack_of(error).rstrip("\n").split("\n")))
+        record.exc_text = "\n  ".join(
+            map(printable, errors.stack_of(error, from_users_code=True).rstrip("\n").split("\n"))
+        )
     return True
 
 
@@ -130,7 +138,9 @@ def log_delivery(report: DeliveryReport) -> None:
 def log_and_release(report: DeliveryReport) -> None:
     """Log a failure with its traceback, then free the frames, since the report may wait long in a queue."""
     error = report.exception
-    if error is not None and issubclass(type(error), NotAttempted if report.step else DivergenceError):
+    if error is not None and issubclass(
+        type(error), (NotAttempted,) if report.step else (NotAttempted, DivergenceError)
+    ):
         # The worker may not count this attempt. If it does, log_delivery() logs the failure.
         errors.drop_frames(error)
         return
@@ -147,24 +157,53 @@ def _log_failure(report: DeliveryReport) -> None:
         for middleware in installed():
             middleware._attempt_failed(report)
     request, error = report.request, report.answer.error
-    place = "on_failure" if request.kind is Kind.FAILURE_CALLBACK else "its delivery"
-    place = f"step {error.step!r}" if error.step else place
+    place = "a delivery" if error.type == "WorkerLost" else "the workflow"
+    place = "on_failure" if request.kind is Kind.FAILURE_CALLBACK else place
+    place = f"step {error.step}" if error.step else place
     kind = f"{error.type:.200}: " if error.type else ""
     # Error trackers group by the template, so it holds the cause and nothing that differs between runs.
     logger.error(
-        f"Run %s: attempt %d of {_literal(place)} failed with status %d: {_literal(kind)}%s",
-        printable(request.run.run_id or request.url),
-        request.retried + 1,
-        report.answer.status,
+        f"%s: {_literal(place)} failed, %s. {_literal(kind)}%s",
+        _name(request.run),
+        _prospect(report),
         printable(reveal(error.message))[:MAX_ERROR_LENGTH],
         exc_info=None if report.exception is None else exc_info_of(report.exception, reveal(str(error))),
         extra={"run_id": request.run.run_id, "step": error.step, "exception": report.exception},
     )
 
 
+def _prospect(report: DeliveryReport) -> str:
+    """Which attempt it was, and when the next is due."""
+    request, answer, settings = report.request, report.answer, report.request.configuration
+    if answer.error.type == "WorkerLost":
+        return f"attempt {request.attempt}"
+    if answer.is_final or request.is_last_attempt or (request.is_once and answer.retry_after is None):
+        return f"attempt {request.attempt}, the last"
+    is_known = settings.retries is not None and (request.reports_limit or request.marker)
+    total = f" of {(settings.retries or 0) + request.lost + 1}" if is_known else ""
+    delay = retry_delay(answer, request.retried, settings.retry_delay, report.ended_at or report.started_at)
+    return f"attempt {request.attempt}{total}, next in {spell(round(delay) if delay > 10 else delay)}"
+
+
+def _name(run: RunAddress) -> str:
+    return printable(f"{workflow_name(run.url)} {run.run_id}".strip() if run.url else run.run_id)
+
+
+def _log_success(report: Report) -> None:
+    if isinstance(report, RunEnded) and report.state is not RunState.CONTINUED:
+        took = f" after {spell(report.at - ms / 1000)}" if (ms := report.run.created_ms) else ""
+        logger.info("%s: %s%s", _name(report.run), report.state, took, extra={"run_id": report.run.run_id})
+    elif isinstance(report, DeliveryReport) and logger.isEnabledFor(logging.DEBUG) and report.answer.ok:
+        step = report.step
+        if step and step.state is not StepState.QUEUED and not is_failure(step.out):
+            took = f" in {spell(step.duration)}" if step.kind == RUN and step.duration is not None else ""
+            name = _name(report.request.run)
+            logger.debug("%s: step %s %s%s", name, printable(step.name), step.state, took)
+
+
 def log_spent(request: Request, step: str, error: BaseException) -> None:
     """Log a step's last attempt when the workflow catches its failure, since the history keeps no stack."""
-    _log_failure(DeliveryReport(request, 0, answer=answers.failed(error, step), exception=error))
+    _log_failure(DeliveryReport(request, 0, answer=answers.failed(error, step, final=True), exception=error))
 
 
 def _literal(text: str) -> str:

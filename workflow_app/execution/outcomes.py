@@ -166,7 +166,8 @@ class Fail(Outcome):
         report.exception, report.error_class = self.error, type(self.error)
         answer = answers.failed(self.error, self.step, final=self.final)
         if report.step:
-            is_last = answer.is_final or report.request.is_last_attempt
+            is_once = report.request.is_once and answer.retry_after is None
+            is_last = answer.is_final or is_once or report.request.is_last_attempt
             report.step.state = StepState.FAILED if is_last else StepState.RETRYING
             report.step.out = None
             if not (answer.is_final or report.request.reports_limit) and (is_last or report.step.kind != RUN):

@@ -19,6 +19,7 @@ from django.db.models.signals import class_prepared
 from django.dispatch import receiver
 
 from ..conf import conf
+from . import clock
 
 T = TypeVar("T")
 
@@ -35,6 +36,10 @@ _is_pooled: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 class NotAttempted(BaseException):
     """No connection could be made before a step's code ran. ``catch=Exception`` must not take it."""
+
+
+class StepStillRunning(NotAttempted):
+    """An undo must wait, since the code of a step that has timed out may still do what it is to undo."""
 
 
 def connection() -> BaseDatabaseWrapper:
@@ -58,6 +63,18 @@ def pooler_mode(alias: str, cursor: Any) -> str | None:
         cursor.execute("SELECT 1 WHERE pg_backend_pid() = %s::bigint", [raw.info.backend_pid])
         _is_pooled[raw] = cursor.fetchone() is None
     return "unknown" if _is_pooled[raw] else None
+
+
+def agree_on_time() -> None:
+    """Go by PostgreSQL's clock, as all its workers do. SQLite's workers share a host."""
+    if connection().vendor == "postgresql" and clock.is_real():
+        with connection().cursor() as cursor:
+
+            def ask() -> float:
+                cursor.execute("SELECT extract(epoch FROM clock_timestamp())")
+                return float(cursor.fetchone()[0])
+
+            clock.follow(ask)
 
 
 def sqlstate(error: Error) -> str | None:

@@ -1,5 +1,6 @@
 import base64
 import json
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
@@ -24,8 +25,8 @@ def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
 
 class Tables:
     def __init__(self, apps: Any, alias: str) -> None:
-        names = ("EngineRun", "EngineEntry", "EngineMessage", "EngineEvent", "EngineTurn")
-        self.runs, self.entries, self.messages, self.events, self.turns = (
+        names = ("EngineRun", "EngineEntry", "EngineMessage", "EngineEvent", "EngineTurn", "EngineKey")
+        self.runs, self.entries, self.messages, self.events, self.turns, self.keys = (
             apps.get_model("workflow_app", name).objects.using(alias) for name in names
         )
         self.records, self.steps, self.schedules = (
@@ -41,6 +42,7 @@ def move_rows(apps: Any, schema_editor: Any) -> None:
         identities = _join_rows(tables)
         _name_parents(tables, identities)
         _note_undoing(tables)
+        _keep_starts(tables)
         _give_schedules_their_keys(tables)
         tables.events.filter(event_id__startswith="\t").update(key=Substr("event_id", 2), event_id="")
         for owner in set(tables.events.values_list("owner", flat=True)) & identities.keys():
@@ -136,6 +138,15 @@ def _give_schedules_their_keys(tables: Tables) -> None:
                 tables.turns.create(id=identity, key=key, identity=identity, holds=True)
 
 
+def _keep_starts(tables: Tables) -> None:
+    """Those of a fixed window count from its beginning, as they did."""
+    for key in tables.keys.filter(window_count__gt=0).iterator():
+        if key.last_start + (key.pinned_period or key.period) > time.time():
+            tables.keys.filter(key=key.key).update(
+                starts=[[key.last_start, key.last_start, key.window_count]]
+            )
+
+
 def _index(name: str, *fields: str, **where: object) -> models.Index:
     return models.Index(fields=fields, name=name, condition=models.Q(**where) if where else None)
 
@@ -184,6 +195,23 @@ class Migration(migrations.Migration):
                 fields=["owner", "key"], condition=Q(key__isnull=False), name="workflow_event_key"
             ),
         ),
+        migrations.RenameField("enginekey", "window_start", "last_start"),
+        migrations.AddField("enginekey", "starts", workflow_app.models.base.JSONText(null=True)),
+        migrations.AddField("enginekey", "reserved", workflow_app.models.base.JSONText(null=True)),
+        migrations.AddField("workflowschedule", "dropped_at", models.FloatField(null=True)),
+        migrations.AddField(
+            "workflowschedule", "dropped_because", models.CharField(max_length=16, null=True)
+        ),
+        migrations.CreateModel(
+            "Duty",
+            [
+                ("name", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("worker", models.CharField(max_length=32)),
+                ("until", models.FloatField()),
+            ],
+            options={"abstract": False, "default_permissions": (), "base_manager_name": "objects"},
+        ),
         migrations.RunPython(move_rows, migrations.RunPython.noop),
         migrations.RemoveField("enginerun", "resumed_as"),
+        migrations.RemoveField("enginekey", "window_count"),
     ]

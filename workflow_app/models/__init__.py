@@ -1,5 +1,6 @@
 """The tables. Nothing here knows a broker."""
 
+from .common import Duty as Duty
 from .common import OutboxItem as OutboxItem
 from .common import Receipt as Receipt
 from .common import RunProgress as RunProgress

@@ -158,6 +158,24 @@ class RunProgress(AppModel):
             cls.objects.upsert([row], fields)
 
 
+class Duty(AppModel):
+    """Work that one worker at a time does for all."""
+
+    name = models.CharField(primary_key=True, max_length=32)
+    worker = models.CharField(max_length=32)
+    until = models.FloatField()
+
+    @classmethod
+    def take(cls, name: str, worker: str, seconds: float) -> bool:
+        """Take it or keep it for so long, unless another worker has it."""
+        now = clock.now()
+        # One that lasts much longer was taken by a wrong clock.
+        is_free = models.Q(worker=worker) | ~models.Q(until__range=(now, now + 2 * seconds))
+        with writing():
+            Duty.objects.bulk_create([Duty(name, worker, 0)], ignore_conflicts=True)
+            return bool(cls.objects.filter(is_free, name=name).update(worker=worker, until=now + seconds))
+
+
 class WorkflowSchedule(AppModel):
     """A schedule and how far it has got. It is private: use ``Client.schedules``. Times are Unix seconds."""
 
@@ -176,6 +194,9 @@ class WorkflowSchedule(AppModel):
     first_waiting = models.FloatField(null=True)
     last_at = models.FloatField(null=True)
     last_run_id = models.CharField(max_length=255, default="")
+    # The last tick that got no run, and a key of ``client.schedules.CAUSES``
+    dropped_at = models.FloatField(null=True)
+    dropped_because = models.CharField(max_length=16, null=True)
 
     class Meta(AppModel.Meta):
         verbose_name = _("schedule")

@@ -242,6 +242,11 @@ class EngineMessage(EngineModel):
         return {"worker_id": self.worker, "started_at": self.claimed_at}
 
     @property
+    def losses(self) -> int:
+        """How many of its attempts were lost with their worker. Those do not count as ``retried``."""
+        return sum(noted.get("lost", False) for noted in self.errors) if self.errors else 0
+
+    @property
     def is_clean_up(self) -> bool:
         """Whether it is the engine's own work, which any worker does, and which no pause holds back."""
         return self.lane == self.Lane.CALLS and self.kind in (self.Kind.DEADLINE, self.Kind.CHORE)
@@ -345,8 +350,11 @@ class EngineKey(EngineModel):
     period = models.IntegerField(default=1)
     # When the message that set the limits was published
     configured_at = models.FloatField(default=0)
-    window_start = models.FloatField(default=0)
-    window_count = models.IntegerField(default=0)
+    # What has started within its period, oldest first: for each group, its first and last moment and its size
+    starts = JSONText(null=True)
+    last_start = models.FloatField(default=0)
+    # By line: the priority of one that keeps a slot here while it waits for another key, and until when
+    reserved = JSONText(null=True)
 
     # What an operator has set
     is_paused = models.BooleanField(default=False)
@@ -356,6 +364,9 @@ class EngineKey(EngineModel):
 
     class Meta(EngineModel.Meta):
         indexes = [_index("workflow_key_paused", "key", is_paused=True)]
+
+    def recent_starts(self, now: float) -> list[list[Any]]:
+        return [group for group in self.starts or () if group[1] + self.limits[2] > now]
 
     @property
     def limits(self) -> tuple[int, int, int]:

@@ -56,3 +56,19 @@ def format_duration(seconds: float) -> str:
         if seconds and seconds % _UNITS[unit] == 0:
             return f"{int(seconds // _UNITS[unit])}{unit}"
     return f"{plain_number(seconds)}s"
+
+
+def spell(seconds: float) -> str:
+    """To about three digits: ``40 ms``, ``2.5 s``, ``3 h 20 min``."""
+    seconds = max(seconds, 0)
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{round(seconds, 1):g} s"
+    rest = round(seconds)
+    parts: list[str] = []
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        count, rest = divmod(rest, size)
+        if count or parts:
+            parts.append(f"{count} {unit}" if count else "")
+    return " ".join(parts[:2]).strip()

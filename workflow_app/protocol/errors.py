@@ -4,10 +4,12 @@ The errors for bad arguments are here too, since ``exceptions`` itself checks an
 """
 
 import gc
+import os
 import re
 import traceback
 from types import TracebackType
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # How Python begins its complaint about a missing or unknown argument of a step or of its settings
 _WRONG_CALL = re.compile(
     r"(?:(?:WorkflowContext|Saga)\.\w+|(?:Step|Run|Sleep|SleepUntil|Call|Invoke|Notify|WaitForEvent"
@@ -41,17 +43,20 @@ def frames_of(error: BaseException) -> TracebackType | None:
     return frames
 
 
-def formatted(error: BaseException) -> str | None:
+def formatted(error: BaseException, frames: TracebackType | None = None) -> str | None:
     """The exception as Python prints it, if Python can."""
     try:
-        return "".join(traceback.format_exception(error))
+        return "".join(traceback.format_exception(type(error), error, frames or frames_of(error)))
     except BaseException:
         return None
 
 
-def stack_of(error: BaseException) -> str:
-    return formatted(error) or "".join(
-        [*traceback.format_tb(frames_of(error)), f"{type(error).__name__}: {message_of(error)}\n"]
+def stack_of(error: BaseException, *, from_users_code: bool = False) -> str:
+    frames = frames_of(error)
+    while from_users_code and frames and frames.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        frames = frames.tb_next
+    return formatted(error, frames) or "".join(
+        [*traceback.format_tb(frames), f"{type(error).__name__}: {message_of(error)}\n"]
     )
 
 

@@ -32,6 +32,8 @@ class Request:
     labels: list[str] = field(default_factory=list)
     message_id: str = ""
     retried: int = 0
+    # How many attempts before this one were lost with their worker, and used up no retry
+    lost: int = field(default=0, kw_only=True)
     # The effective configuration: what the broker says that it applied to this delivery
     configuration: StepSettings = NO_SETTINGS
     # Whether the broker says that the message had settings of its own
@@ -53,12 +55,19 @@ class Request:
     can_be_handed_back: bool = False
     # For a task: its attempts, with this one as the last
     attempts: Sequence[dict[str, Any]] = ()
+    # Of a task whose retries nobody has set: it is tried again only if it asks for that, or is lost.
+    is_once: bool = False
     # Of a task: whether anyone is to hear that this delivery has ended it well
     is_end_heard: bool = True
 
     @property
     def url(self) -> str:
         return self.run.url
+
+    @property
+    def attempt(self) -> int:
+        """Its number, from 1."""
+        return self.retried + self.lost + 1
 
     @property
     def is_last_attempt(self) -> bool:

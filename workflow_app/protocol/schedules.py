@@ -63,7 +63,7 @@ class Schedule:
     payload: Any = field(hash=False)
     name: Key | None
     overlap: Overlap
-    catch_up: Duration
+    catch_up: Duration | None
     options: Mapping[str, Any] = field(hash=False)
 
     def __init__(
@@ -75,7 +75,7 @@ class Schedule:
         payload: Any = None,
         name: Key | None = None,
         overlap: Overlap = "skip",
-        catch_up: Duration = "1h",
+        catch_up: Duration | None = None,
         **options: "Unpack[ScheduleOptions]",
     ) -> None:
         vars(self).update(cron=cron, every=every, timezone=timezone, payload=payload, name=name)
@@ -103,6 +103,9 @@ class ScheduleStatus:
     last_run_id: str | None
     # How many ticks wait for the last run to end
     waiting: int
+    # The last tick that got no run, and why
+    dropped_at: datetime | None = None
+    dropped_because: str | None = None
 
 
 class Ticks(NamedTuple):

@@ -22,6 +22,7 @@ from ..conf import conf
 from ..engine import pruning as engine
 from ..engine.listings import BATCH_LENGTH, batches
 from ..engine.pruning import Retention, has_tables
+from ..engine.store.formats import first_id_at
 from ..execution.broker import broker_class, get_broker
 from ..execution.listings import FailedRun, RunFilter
 from ..host import clock
@@ -64,7 +65,7 @@ def prune(
         stages["unclaimed events"] = engine.prune_events(retention)
         stages["idle keys"] = engine.prune_keys(retention)
     stages["receipts"] = pruner.prune_receipts()
-    stages["records"] = pruner.prune_records()
+    stages["records"] = chain(pruner.prune_progress(), pruner.prune_records())
     if conf.LARGE_VALUE_STORAGE:
         stages["stored files"] = _StoredFiles(retention).prune()
     deleted = Counter(dict.fromkeys(stages, 0))
@@ -74,6 +75,16 @@ def prune(
             progress(count)
             reset_queries()
     return deleted
+
+
+def prune_oldest(older_than: float) -> Iterator[int]:
+    """Only runs and their records, and without a look at the newer ones. It yields after each batch."""
+    retention = Retention(clock.now() - older_than)
+    if engine.has_tables():
+        yield from engine.prune_runs(retention, id__lt=first_id_at(retention.cutoff))
+    old = WorkflowRun.objects.filter(created_at__lt=to_datetime(retention.cutoff)).order_by("created_at")
+    if last := old.values_list("id", flat=True).last():
+        yield from _Pruner(retention).prune_records(id__lte=last)
 
 
 class _Pruner:
@@ -112,14 +123,17 @@ class _Pruner:
                     Receipt.objects.filter(key__in=keys).delete()
             yield len(keys)
 
-    def prune_records(self) -> Iterator[int]:
-        """A run's progress goes too, and is not counted."""
+    def prune_progress(self) -> Iterator[int]:
+        """It is not counted."""
         old = RunProgress.objects.filter(written_at__lt=self._retention.cutoff)
         for rows in () if self._retention.dry_run else batches(old.only("run_id")):
             kept_since = self._kept_since({row.run_id for row in rows})
             with writing():
                 old.filter(run_id__in=[row.run_id for row in rows if not kept_since[row.run_id]]).delete()
-        for batch in batches(self._old_records):
+            yield 0
+
+    def prune_records(self, **among: object) -> Iterator[int]:
+        for batch in batches(self._old_records, "pk", **among):
             pks = [record.pk for record in self._expired(batch)]
             if pks and not self._retention.dry_run:
                 _delete_records(pks)

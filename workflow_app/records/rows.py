@@ -26,7 +26,7 @@ def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | No
         run_id=run.id,
         kind=kind.value,
         message_id=storable(request.message_id)[:255],
-        retried=min(request.retried, 2**31 - 1),
+        retried=min(request.attempt - 1, 2**31 - 1),
         history_length=request.history.length if request.history and kind is Kind.DELIVERY else 0,
         headers=wire.kept_headers(
             request.configuration, request.marker, request.run.invoke_count, request.step

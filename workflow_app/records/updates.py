@@ -57,7 +57,7 @@ class RunUpdate:
         at = to_datetime(started.started_at)
         self._read_history(started.request, at)
         step = self._step(started.step, at)
-        if step and started.request.retried >= step.attempts:
+        if step and started.request.attempt > step.attempts:
             step.state, step.started_at = Step.RUNNING, step.started_at or at
             timeout = started.request.configuration.timeout_seconds or conf.DELIVERY_TIMEOUT
             step.due_at = to_datetime(started.started_at + timeout)
@@ -120,7 +120,7 @@ class RunUpdate:
             subject=step.subject,
             flow_key=step.flow_key,
             output_json=step.out or "",
-            attempts=request.retried + 1,
+            attempts=request.attempt,
             queued_at=min(run.due_at or started_at, started_at),
             started_at=started_at,
             ended_at=ended_at,
@@ -192,7 +192,7 @@ class RunUpdate:
             self._close_by(step, first, step.ended_at or at)
 
     def _attempt_ended(self, attempt: StepReport, report: DeliveryReport, due_at: datetime) -> None:
-        started_at, retried = to_datetime(report.started_at), report.request.retried
+        started_at, number = to_datetime(report.started_at), report.request.attempt
         if self.run.has_ended:
             self._reopen_unfinished(attempt.number)
         step = self._step(attempt, started_at)
@@ -202,8 +202,8 @@ class RunUpdate:
         if attempt.state is StepState.QUEUED:  # it only asked for its settings
             step.due_at = step.due_at or due_at
             return
-        is_stale = retried + 1 < step.attempts
-        step.attempts = max(step.attempts, retried + 1)
+        is_stale = number < step.attempts
+        step.attempts = max(step.attempts, number)
         step.started_at = min(step.started_at or started_at, started_at)
         if attempt.state is StepState.SUCCEEDED or _completed_too_late(attempt, report):
             self._close(

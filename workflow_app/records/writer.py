@@ -171,7 +171,7 @@ def _add_late_attempt(run: WorkflowRun, report: DeliveryReport) -> None:
     """On QStash the next delivery often overtakes a report. The step has ended, but this is how it went."""
     if (step := report.step) and step.state is not StepState.QUEUED:
         RunStep.objects.filter(run=run, number=step.number).update(
-            attempts=Greatest(F("attempts"), report.request.retried + 1),
+            attempts=Greatest(F("attempts"), report.request.attempt),
             started_at=Least(F("started_at"), Value(to_datetime(report.started_at))),
             subject=step.subject,
             flow_key=step.flow_key,

@@ -93,12 +93,12 @@ class WorkflowBackend(BaseTaskBackend):
         return []
 
     def options_for(self, task: "Task[..., Any]") -> RunOptions:
-        retries, delay = self.options.get("retries") or 0, self.options.get("retry_delay")
+        retries, delay = self.options.get("retries"), self.options.get("retry_delay")
         return _run_options(retries, delay, task.queue_name, int(task.priority))
 
 
 @lru_cache(maxsize=1024)
-def _run_options(retries: int, retry_delay: str | None, queue: str, priority: int) -> RunOptions:
+def _run_options(retries: int | None, retry_delay: str | None, queue: str, priority: int) -> RunOptions:
     return RunOptions(StepSettings(retries=retries, retry_delay=retry_delay, queue=queue, priority=priority))
 
 

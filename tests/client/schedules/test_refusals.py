@@ -12,7 +12,7 @@ MISTAKES = [
     (Schedule("* * * * *", every="1h"), "either a cron expression or every="),
     (Schedule(every=0), "at least"),
     (Schedule(every="hourly"), "not a duration"),
-    (Schedule(every="1h", catch_up=None), "not a duration"),
+    (Schedule(every="1h", catch_up="soon"), "not a duration"),
     (Schedule(every="1h", timezone="Berlin"), "not a time zone"),
     (Schedule(every="1h", timezone="Europe"), "not a time zone"),
     (Schedule(every="1h", timezone=""), "not a time zone"),

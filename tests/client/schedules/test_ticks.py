@@ -167,6 +167,45 @@ def test_after_an_outage_only_the_newest_tick_runs_if_it_is_young(workflows, hou
     assert times(workflows) == [*expected, "1800"]
 
 
+def test_the_newest_missed_tick_runs_however_late(workflows, job):
+    job(Schedule("0 0 1 * *", timezone="UTC"))
+    workflows.advance()
+    workflows.now += timedelta(days=40)
+    workflows.advance()
+    assert ticks(workflows) == ["2030-02-01T00:00:00Z"]
+    assert Client().schedules()[0].dropped_at is None
+
+
+@pytest.mark.parametrize(
+    ("options", "outage", "pauses", "hour", "cause"),
+    [
+        ({}, 3.5, False, 14, "a later tick was due"),
+        ({"catch_up": "10m"}, 3.5, False, 15, "older than catch_up"),
+        ({"payload": {"sleep": "1d"}}, 0, False, 14, "last run was still live"),
+        ({}, 0, True, 14, "was paused"),
+    ],
+)
+def test_a_dropped_tick_is_logged_and_shown(
+    workflows, hourly, caplog, admin_client, options, outage, pauses, hour, cause
+):
+    hourly(**options)
+    workflows.advance()
+    if pauses:
+        Client().pause(schedule="job")
+    workflows.now += timedelta(hours=outage)
+    workflows.advance(0 if outage else "2h")
+    if pauses:
+        Client().unpause(schedule="job")
+
+    [status] = Client().schedules()
+    assert (status.dropped_at.hour, cause in status.dropped_because) == (hour, True)
+    assert any(f"{hour}:00:00" in line and cause in line for line in caplog.messages)
+    assert (
+        f"{hour}:00:00 UTC was dropped, since {status.dropped_because}." in manage("workflow_schedules").out
+    )
+    assert cause in admin_client.get("/admin/workflow_app/workflowschedule/").content.decode()
+
+
 def test_paused_ticks_are_dropped(workflows, hourly):
     hourly()
     Client().pause(schedule="job")

@@ -1,3 +1,5 @@
+import pytest
+
 from workflow_app.models import EngineBacklog, EngineLine, EngineMessage
 
 PROVIDER = ["provider", 0, 2, 60]
@@ -55,3 +57,32 @@ def test_nothing_is_left_of_lines_whose_runs_were_canceled(site, limited):
     site.client.cancel(workflow=limited)
     site.advance(600)
     assert [model.objects.count() for model in (EngineMessage, EngineLine, EngineBacklog)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("slots", [1, 3])
+def test_a_step_with_two_limits_gets_past_steps_that_keep_each_full(site, limited, order, worker, slots):
+    x, y = tenant("x", parallelism=slots), tenant("y", parallelism=slots)
+    one = worker(threads=9)
+    site.client.trigger_many(limited, [["x", x], ["y", y]] * 30)
+    for _ in range(30):
+        one.claim([claim for claim in one.claims if not claim.message.flow_key])
+    site.client.trigger(limited, ["both", x, y])
+
+    # One ends at a time, so the two keys never have room at the same moment by chance.
+    while "both" not in order:
+        one.claim(one.claims[:1])
+
+    assert len(order) < 25
+    one.work()
+    assert len(order) == 61
+
+
+def test_a_step_with_two_rates_gets_past_steps_that_keep_each_full(site, limited, order):
+    x, y = tenant("x", rate=1), tenant("y", rate=1)
+    site.client.trigger_many(limited, [["x", x]] * 20)
+    site.advance(300)
+    site.client.trigger_many(limited, [["y", y]] * 20 + [["both", x, y]])
+
+    site.advance(4 * 600)
+
+    assert "both" in order

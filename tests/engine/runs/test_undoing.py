@@ -160,7 +160,7 @@ def test_a_cancel_whose_undo_fails_is_completed_by_a_resume(site):
     assert (site.finish(site.client.resume(run_id)).state, release.calls) == ("canceled", 3)
 
 
-@pytest.mark.parametrize(("atomic", "calls", "result"), [(False, 2, "WorkerLost"), (True, 1, "paid")])
+@pytest.mark.parametrize(("atomic", "calls", "result"), [(False, 5, "WorkerLost"), (True, 1, "paid")])
 def test_a_crash_on_the_last_attempt_is_caught_unless_the_step_has_committed(site, atomic, calls, result):
     charge = Work("paid")
 
@@ -171,14 +171,14 @@ def test_a_crash_on_the_last_attempt_is_caught_unless_the_step_has_committed(sit
         except StepFailed as failed:
             return failed.type
 
-    lose_answers(site, "charge", 2)
+    lose_answers(site, "charge", 5)
 
     assert (site.run(flow).result, charge.calls) == (result, calls)
 
 
 @pytest.mark.parametrize(
     ("step", "times", "error"),
-    [("charge", ALWAYS, "WorkerLost"), ("release", 2, "UndoFailed: Undo 'release' failed with WorkerLost")],
+    [("charge", ALWAYS, "WorkerLost"), ("release", 5, "UndoFailed: Undo 'release' failed with WorkerLost")],
 )
 def test_crashes_that_no_step_catches_fail_the_run(site, step, times, error):
     flow = in_saga(site, lambda context: context.run("charge", Work(failures=9), retries=0), Work())
@@ -189,11 +189,11 @@ def test_crashes_that_no_step_catches_fail_the_run(site, step, times, error):
 
 def test_a_crash_in_a_later_step_that_does_not_catch_fails_the_run(site):
     after = Work()
-    lose_answers(site, "after", 4)
+    lose_answers(site, "after", 5)
 
     log = site.run(in_saga(site, lambda context: None, Work(), after))
 
-    assert (log.error.partition(":")[0], after.calls) == ("WorkerLost", 4)
+    assert (log.error.partition(":")[0], after.calls) == ("WorkerLost", 5)
 
 
 def order(site, *, release=None, catches=False):

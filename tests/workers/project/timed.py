@@ -46,3 +46,23 @@ class Stops(Visiting):
             await asyncio.Event().wait()
         finally:
             await Write.objects.acreate(step="stopped")
+
+
+class Obeys(Visiting):
+    def steps(self, context):
+        context.run("step", self.poll, timeout=0.1, retries=0)
+
+    def poll(self):
+        while not self.context.should_stop:
+            time.sleep(0.2)
+
+
+class Charges(Visiting):
+    def steps(self, context):
+        with context.saga() as saga:
+            saga.undo("refund", lambda: Write.objects.create(step="refund").pk)
+            context.run("charge", self.charge, timeout=0.2, retries=0)
+
+    def charge(self):
+        self.visit()
+        Write.objects.create(step="charge")

@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+import subprocess
+import time
 from functools import partial
 
 from django.conf import settings
@@ -41,6 +43,11 @@ class OneStep(Visiting):
 class Quick(Visiting):
     def steps(self, context):
         return context.run("quick", os.getpid)
+
+
+class Greets(Visiting):
+    def steps(self, context):
+        context.run("greet", lambda: context.logger.info("Hello"))
 
 
 class After(Visiting):
@@ -161,3 +168,25 @@ class ReadsIsolation(Visiting):
 class Waits(Visiting):
     def steps(self, context):
         context.wait_for_event("wait", self.payload["event"])
+
+
+class Converts(Visiting):
+    """Its step starts a program that never ends, and leaves others behind that do."""
+
+    def steps(self, context):
+        context.run("step", self.convert, timeout=self.payload.get("timeout"))
+
+    def convert(self):
+        program = subprocess.Popen(["sleep", "120"])
+        visit(self.payload["desk"], "program", str(program.pid), 0)
+        program.wait()
+
+
+class LeavesHelpers(Visiting):
+    def steps(self, context):
+        context.run("step", self.render)
+
+    def render(self):
+        helper = int(subprocess.check_output(["sh", "-c", "true & echo $!"]))
+        while os.path.exists(f"/proc/{helper}"):  # as a zombie does
+            time.sleep(0.01)

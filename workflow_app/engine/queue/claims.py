@@ -173,10 +173,14 @@ class Admission:
         self._served: Counter[str] = Counter()
 
     def take_turns(self, lines: Collection[Line]) -> None:
-        while movable := [line for line in lines if not line.is_empty and self._allowance(line) > 0]:
+        while movable := [
+            x for x in lines if not x.is_empty and (self._allowance(x) > 0 or self._to_keep(x))
+        ]:
             line = min(movable, key=self._rank)
-            if line.has_more and not line.front:
-                self._read_fronts(line, movable)
+            if self._allowance(line) <= 0 and (gate := self._to_keep(line)):
+                gate.reserve(line.row, gate.now)
+            elif line.has_more and not line.front:
+                self._read_fronts(line, [each for each in movable if self._allowance(each) > 0])
             else:
                 # A line that is alone has nobody to take turns with.
                 self._admit(line, self._allowance(line) if len(movable) == 1 else 1)
@@ -184,11 +188,43 @@ class Admission:
 
     def holder(self, line: Line) -> str:
         """The key that the line waits for from now on. It keeps its place for as long as it can."""
-        current = line.row.held_by
-        full = [gate.key.key for gate in self._gates_of(line) if gate.room <= 0]
-        if full and current not in full:
-            return full[0]
-        return current if full or (current in line.keys and current in self._gates) else ""
+        current, full = line.row.held_by, self._full_gates(line)
+        for gate in self._keeping(line):
+            goes_on = not line.is_empty and all(map(gate.can_wait_for, full))
+            until = max(each.opens_at for each in (gate, *full)) + 2 * conf.LEASE
+            gate.reserve(line.row, until if goes_on else None)
+        names = [gate.key.key for gate in full]
+        if names and current not in names:
+            return names[0]
+        return current if names or (current in line.keys and current in self._gates) else ""
+
+    def _to_keep(self, line: Line) -> limits.Gate | None:
+        """The key at which the line's turn has come, while another of its keys is full.
+
+        It keeps that slot, or steps that need one key alone could keep it from ever having all.
+        """
+        gate = (
+            self._gates.get(line.row.held_by)
+            if len(line.keys) > 1 and line.row.held_by in line.keys
+            else None
+        )
+        if not gate or line.served or gate in self._keeping(line) or gate.room_for(line.row) <= 0:
+            return None
+        full = self._full_gates(line)
+        return (
+            gate if full and self._room.serves(line.row.queue) and all(map(gate.can_wait_for, full)) else None
+        )
+
+    def _keeping(self, line: Line) -> list[limits.Gate]:
+        return [gate for gate in self._gates_of(line) if line.row.name in (gate.key.reserved or ())]
+
+    def _rooms(self, line: Line) -> dict[limits.Gate, float]:
+        """A line that keeps a slot may take one that another keeps, or the two could wait for each other."""
+        is_keeping = bool(self._keeping(line))
+        return {gate: gate.room if is_keeping else gate.room_for(line.row) for gate in self._gates_of(line)}
+
+    def _full_gates(self, line: Line) -> list[limits.Gate]:
+        return [gate for gate, room in self._rooms(line).items() if room <= 0]
 
     def _rank(self, line: Line) -> tuple[float, int, int, float, str]:
         """The lowest goes next. The turns that this transaction has given are not in the rows yet."""
@@ -201,12 +237,13 @@ class Admission:
         if not self._room.serves(line.row.queue) or not all(key in self._gates for key in line.keys):
             return 0
         threads = [self._free[lane] for lane in _lanes(line)]
-        return min(*threads, *(gate.room for gate in self._gates_of(line)), math.inf)
+        return min(*threads, *self._rooms(line).values(), math.inf)
 
     def _admit(self, line: Line, allowance: float) -> None:
         messages = line.take(int(allowance))
         for gate in self._gates_of(line):
             gate.admit(len(messages))
+            gate.reserve(line.row, None)
         for lane in _lanes(line):
             self._free[lane] -= len(messages)
         self._served[line.row.fairness_key] += len(messages)

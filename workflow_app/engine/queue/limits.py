@@ -18,11 +18,17 @@ from ..store import messages
 from ..store.formats import new_id
 from ..store.transaction import Transaction
 
-_FIELDS = ("parallelism", "rate", "period", "configured_at", "window_start", "window_count")
+_FIELDS = ("parallelism", "rate", "period", "configured_at", "starts", "last_start", "reserved")
 
 # Seconds for which a key keeps a slot free for another worker's queue, and between two such times
 KEEP_FOR, KEEP_EVERY = 0.25, 2.0
 TOUCH_EVERY = 1.0
+# Above this rate, starts that are within such a part of the period count as one group, at its last moment.
+GROUPS = 40
+# A step begins a moment after its claim. That counts as a part of the period, and as at most so many seconds.
+LAG, MAX_LAG = 0.04, 0.25
+# Seconds for which a slot may stand idle, while the line that keeps it waits for a rate
+MAX_IDLE = 5.0
 
 
 class Gate:
@@ -36,6 +42,10 @@ class Gate:
         # The backlog for which one slot stays free
         self.kept_for: EngineBacklog | None = None
         self._loaded = self._values()
+        self._lag = min(key.limits[2] * LAG, MAX_LAG) * clock.is_real()
+        if key.last_start > now + MAX_LAG + clock.TOLERANCE:  # a clock was wrong
+            key.starts = [[min(first, now), min(last, now), n] for first, last, n in key.starts or ()]
+            key.last_start = now
 
     @property
     def has_changed(self) -> bool:
@@ -47,7 +57,34 @@ class Gate:
         return 0 if self.key.is_paused else min(self._free_slots, self._free_starts) - bool(self.kept_for)
 
     def has_room(self, *, has_slot: bool) -> bool:
-        return not self.key.is_paused and min(self._free_slots + has_slot, self._free_starts) > 0
+        free = min(self._free_slots + has_slot, self._free_starts)
+        return not self.key.is_paused and free > len(self.key.reserved or ())
+
+    def room_for(self, line: EngineLine) -> float:
+        """Without the slots that other lines keep, unless those have a lower priority."""
+        kept = self.key.reserved or {}
+        others = [name for name, (level, _) in kept.items() if name != line.name and level >= line.priority]
+        return self.room - len(others)
+
+    def can_wait_for(self, other: "Gate") -> bool:
+        """Whether a line may keep a slot of this key while it waits for the other."""
+        return not other.key.is_paused and bool(self.key.limits[1] or other.opens_at <= self.now + MAX_IDLE)
+
+    def reserve(self, line: EngineLine, until: float | None) -> None:
+        """Without ``until``, the line gives its slot up."""
+        others = {name: kept for name, kept in (self.key.reserved or {}).items() if name != line.name}
+        self.key.reserved = {**others, line.name: [line.priority, until]} if until else others or None
+
+    @property
+    def opens_at(self) -> float:
+        """When its rate next lets one start."""
+        _, rate, period = self.key.limits
+        recent = self.key.recent_starts(self.now)
+        excess = sum(group[2] for group in recent) - rate
+        for _, last, count in recent if rate and excess >= 0 else ():
+            if (excess := excess - count) < 0:
+                return float(last + period)
+        return self.now
 
     def keep_for_others(self, serves: Callable[[str], bool], served: Callable[[], set[str]]) -> None:
         """``serves`` is about this worker, and ``served`` gives the queues of all."""
@@ -64,10 +101,12 @@ class Gate:
 
     def admit(self, count: int = 1) -> None:
         self.running += count
-        if self.key.limits[1]:
-            if self.now >= self._window_end:
-                self.key.window_start, self.key.window_count = self.now, 0
-            self.key.window_count += count
+        _, rate, period = self.key.limits
+        if rate and count:
+            groups, at = self.key.recent_starts(self.now), max(self.now + self._lag, self.key.last_start)
+            is_near = groups and at - groups[-1][0] <= (period / GROUPS if rate > GROUPS else 0)
+            first, _, earlier = groups.pop() if is_near else (at, at, 0)
+            self.key.starts, self.key.last_start = [*groups, [first, at, earlier + count]], at
 
     def wake_time(self, backlog: EngineBacklog) -> float | None:
         if self.key.is_paused:
@@ -77,7 +116,10 @@ class Gate:
             last = backlog.wake_at
             return last if last and last > self.now else self.now + conf.LEASE
         if self._free_starts <= 0:
-            return self._window_end
+            return self.opens_at
+        if self.room > 0 and self.room <= len(self.key.reserved or ()):
+            # The line that keeps the slot wakes the backlog if it gives that up, unless it has gone.
+            return self.now + conf.LEASE / 6
         if self.kept_for and self.kept_for is not backlog and self.room <= 0:
             return self.kept_for.kept_at + KEEP_FOR
         return self.now
@@ -90,12 +132,7 @@ class Gate:
     @property
     def _free_starts(self) -> float:
         _, rate, _ = self.key.limits
-        return rate - (0 if self.now >= self._window_end else self.key.window_count) if rate else math.inf
-
-    @property
-    def _window_end(self) -> float:
-        _, _, period = self.key.limits
-        return self.key.window_start + period
+        return rate - sum(group[2] for group in self.key.recent_starts(self.now)) if rate else math.inf
 
     def _values(self) -> list[object]:
         return [getattr(self.key, name) for name in _FIELDS]
@@ -118,8 +155,12 @@ def open_gates(transaction: Transaction, names: Collection[str]) -> dict[str, Ga
     sql.insert([build(EngineKey, key=name) for name in ordered], if_absent=True)
     keys, backlogs = queries.lock_keys(sql, ordered), queries.backlogs_of(sql, ordered)
     running = messages.count_leased(sql)
-    transaction.now = clock.now()  # a rate's window must not open before the wait for the locks was over
+    transaction.now = clock.now()  # a start must not be dated before the wait for the locks was over
     gates = {key.key: Gate(key, running[key.key], transaction.now) for key in keys}
+    for key in [each for each in keys if each.reserved]:
+        waiting = EngineMessage.objects.filter(state=EngineMessage.State.QUEUED)
+        kept = ((name, each) for name, each in key.reserved.items() if each[1] > transaction.now)
+        key.reserved = {name: each for name, each in kept if waiting.filter(line=name).exists()} or None
     for backlog in backlogs:
         if backlog.key in gates:
             gates[backlog.key].backlogs[backlog.lane, backlog.queue] = backlog

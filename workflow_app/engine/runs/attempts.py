@@ -27,6 +27,8 @@ logger = logging.getLogger("workflow_app")
 
 Kind, Lane, State = EngineMessage.Kind, EngineMessage.Lane, EngineMessage.State
 
+# The attempts at a message that may be lost with their worker, before it is taken to be what kills them
+MAX_LOSSES = 5
 KEPT_ERRORS = 10
 KEPT_ERROR_LENGTH = 2000
 # For how many leases a message waits for a worker that has its code, before its attempts count
@@ -42,6 +44,7 @@ class Fault(Enum):
 
     NO_CODE = "no code"
     NO_CONNECTION = "no connection"
+    TOO_EARLY = "too early"
 
 
 class Outcome(Protocol):
@@ -102,10 +105,11 @@ def _settle(transaction: Transaction, run: EngineRun, message: EngineMessage, de
     answer, report = delivered.answer, delivered.report
     if answer.ok and delivered.commands is not None:
         answer = _commit(transaction, run, delivered.commands, report.request if report else None) or answer
+    is_spared = answer is LOST and _spare(message)
     if answer.ok:
         _acknowledge(transaction, run, message, answer)
-    elif _may_retry(message, answer):
-        _retry(transaction, message, answer)
+    elif is_spared or _may_retry(run, message, answer):
+        _retry(transaction, message, answer, is_spared=is_spared)
     elif run.care and delivered.commands is None and _is_last_delivery(message):
         # The workflow never saw this failure, and may want to record it.
         _note_error(transaction, message, answer)
@@ -131,7 +135,7 @@ def hand_back(transaction: Transaction, run: EngineRun, message: EngineMessage, 
     waited = transaction.now - since
     if delivered.fault is Fault.NO_CODE and waited >= DEPLOY_PATIENCE * conf.LEASE:
         return False
-    if message.handed_back_at is None:
+    if message.handed_back_at is None and delivered.fault is not Fault.TOO_EARLY:
         error = values.printable(delivered.answer.error)
         logger.warning("Run %s: this worker cannot go on with it, and hands it back. %s", run, error)
     message.handed_back_at = since
@@ -139,16 +143,23 @@ def hand_back(transaction: Transaction, run: EngineRun, message: EngineMessage, 
     return True
 
 
-def _retry(transaction: Transaction, message: EngineMessage, answer: Answer) -> None:
+def _spare(message: EngineMessage) -> bool:
+    """Whether a lost attempt is free. One too many uses up all the retries, and ``retries=0`` means once."""
+    if message.kind in Kind.INTERNAL or message.settings.retries == 0:
+        return False
+    if message.losses + 1 >= MAX_LOSSES:
+        message.retried = max(message.retried, _retries(message))
+    return message.losses + 1 < MAX_LOSSES
+
+
+def _retry(transaction: Transaction, message: EngineMessage, answer: Answer, *, is_spared: bool) -> None:
     # A lost worker is not the endpoint's fault, so there is nothing to back off from.
     delay = message.settings.retry_delay
     pause = 0 if answer is LOST else retry_delay(answer, message.retried, delay, transaction.now)
-    _note_error(transaction, message, answer)
+    _note_error(transaction, message, answer, is_spared=is_spared)
     # One crash is most likely nobody's fault, and taking turns would only be slow.
-    if answer is LOST and message.lane == Lane.STEPS:
-        losses = sum(noted["error"] == LOST.error.message for noted in message.errors)
-        if losses > 1 or not _may_retry(message, answer):
-            message.lane = Lane.SUSPECTS
+    if is_spared and message.losses > 1 and message.lane == Lane.STEPS:
+        message.lane = Lane.SUSPECTS
     transaction.release(message, State.READY, transaction.now + pause)
 
 
@@ -216,8 +227,10 @@ def _acknowledge(transaction: Transaction, run: EngineRun, message: EngineMessag
         lifecycle.finish(transaction, run, b"", cancel=False)
 
 
-def _may_retry(message: EngineMessage, answer: Answer) -> bool:
-    if answer.is_final:
+def _may_retry(run: EngineRun, message: EngineMessage, answer: Answer) -> bool:
+    # A task whose retries nobody has set is tried again only if it asks for that.
+    is_once = is_task(run.path) and message.settings.retries is None and answer.retry_after is None
+    if answer.is_final or (is_once and message.kind == Kind.DELIVERY):
         return False
     # No number of lost workers can be the fault of a message that runs no code.
     return message.kind in Kind.INTERNAL or message.retried < _retries(message)
@@ -257,7 +270,9 @@ def _give_up(
         _set_aside(transaction, run, message)
 
 
-def _note_error(transaction: Transaction, message: EngineMessage, answer: Answer) -> None:
+def _note_error(
+    transaction: Transaction, message: EngineMessage, answer: Answer, *, is_spared: bool = False
+) -> None:
     error = answer.error
     text = error.message if error.message.startswith(encryption.MARK) else error.message[:KEPT_ERROR_LENGTH]
     if message.kind == Kind.CALL and transaction.runs[message.run].path:
@@ -269,8 +284,9 @@ def _note_error(transaction: Transaction, message: EngineMessage, answer: Answer
         "body": values.dumps({"error": error.type, "message": text}),
         "time": int(transaction.now * 1000),
     }
-    message.errors = [*message.errors, noted][-KEPT_ERRORS:]
-    message.retried += 1
+    errors = [*message.errors, {**noted, "lost": True} if is_spared else noted]
+    message.errors = [x for age, x in enumerate(reversed(errors)) if age < KEPT_ERRORS or "lost" in x][::-1]
+    message.retried += not is_spared
 
 
 def _call_back(transaction: Transaction, run: EngineRun, message: EngineMessage, answer: Answer) -> None:

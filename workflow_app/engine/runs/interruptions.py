@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 
 from ...exceptions import NonRetryableError
 from ...host import clock
-from ...host.database import ensure_connection, writing
+from ...host.database import StepStillRunning, ensure_connection, writing
 from ...models import EngineMessage, EngineRun, Receipt
 from ...protocol import answers, values
 from ...protocol.answers import Answer
@@ -62,9 +62,16 @@ def take_care(command: TakeCare) -> bool:
     rows = EngineRun.objects.filter(run_id=command.run.run_id, created_ms=command.run.created_ms or 0)
     ensure_connection()
     with writing():
-        run = rows.filter(ended_at=None).select_for_update().only("care", "entry_count", "undone").first()
+        run = (
+            rows.filter(ended_at=None)
+            .select_for_update()
+            .only("first_id", "care", "entry_count", "undone")
+            .first()
+        )
         if run is None:
             return False
+        if command.undoes and _has_code_running(run):
+            raise StepStillRunning("A step that has timed out is still running, and its undo waits for that.")
         if command.shared:
             _check_shared(run, command)
         has_left_saga = run.care == Care.UNDOES and run.entry_count == command.history_length
@@ -75,6 +82,13 @@ def take_care(command: TakeCare) -> bool:
             changes |= {"undone": sorted(undone.items()), "suspended": None}
         rows.update(**changes)
     return True
+
+
+def _has_code_running(run: EngineRun) -> bool:
+    slots = EngineMessage.objects.filter(state=State.LEASED, kind=Kind.SLOT).values("run")
+    return any(
+        each.identity == run.identity for each in EngineRun.objects.filter(id__in=slots).only("first_id")
+    )
 
 
 def undone_elsewhere(result_ids: Iterable[str]) -> QuerySet[Receipt]:

@@ -2,9 +2,9 @@
 
 import os
 import threading
-import time
 from typing import Any
 
+from ...host import clock
 from ...models import EngineRun
 from ...protocol import headers as h
 from ...protocol import values
@@ -66,5 +66,9 @@ def new_id(prefix: str = "") -> str:
     """Unique, and in the order of creation: that keeps queues fair and indexes compact."""
     global _last
     with _lock:
-        _last = tick = max(_last + 1, time.time_ns() // 1000)
+        _last = tick = max(_last + 1, int(clock.real() * 1e6))
     return f"{prefix}{tick:014x}{os.urandom(5).hex()}"
+
+
+def first_id_at(moment: float) -> str:
+    return f"{max(int(moment * 1e6), 0):014x}"

@@ -23,7 +23,7 @@ _FREE_SLOTS = f"""GREATEST(0, (
     SELECT parallelism - (
         SELECT COUNT(*) FROM {MESSAGES} WHERE state = 'leased' AND strpos(settings, key) > 0
     ) FROM {KEYS} WHERE key = %s AND rate = 0 AND COALESCE(pinned_parallelism, pinned_rate) IS NULL
-    AND NOT is_paused
+    AND NOT is_paused AND reserved IS NULL
 ))"""
 _LEASE_FRONT = f"""
     UPDATE {MESSAGES} SET state = 'leased', due = %s, lease = %s || right(id, 8), worker = %s, claimed_at = %s

@@ -13,7 +13,7 @@ from ...conf import conf
 from ...exceptions import DivergenceError, StepTimeout, UnknownWorkflow
 from ...execution.broker import Published, Publisher
 from ...host import clock, stopping
-from ...host.database import NotAttempted
+from ...host.database import NotAttempted, StepStillRunning
 from ...host.targets import bare_url, is_task
 from ...models import EngineMessage, EngineRun
 from ...protocol import answers, values, wire
@@ -26,7 +26,7 @@ from ...protocol.reports import DeliveryReport, StepStarted, StepState
 from ...protocol.requests import Kind as RequestKind
 from ...protocol.requests import Request
 from ...protocol.retries import DEFAULT_RETRIES
-from ...protocol.settings import StepSettings
+from ...protocol.settings import NO_SETTINGS, StepSettings
 from ..broker import Engine
 from ..queue.claims import Claim
 from ..runs import intake, interruptions
@@ -58,7 +58,7 @@ class Delivered:
     answer: Answer
     report: DeliveryReport | None = None
     commands: list[Buffered] | None = None
-    # Takes over the claim's flow-control slots, since the step's code is still running
+    # Stands for the step's code, which is still running: for its limits, its undos and its exclusive key
     slot: Claim | None = None
     # Of a member of a large group: the numbers of the steps that its thread could execute next
     members: range = range(0)
@@ -68,6 +68,8 @@ class Delivered:
         if self.answer.ok or self.commands is None or not self.report:
             return None
         error = self.answer.error
+        if error.type == StepStillRunning.__name__:
+            return Fault.TOO_EARLY
         if error.type == NotAttempted.__name__:
             return Fault.NO_CONNECTION
         # Inside a step, such an error is about some other run.
@@ -94,10 +96,16 @@ class Delivered:
     def timed_out(cls, claim: Claim, timeout: float, step: str | None) -> "Delivered":
         """An attempt that has outlasted its step's timeout, and has not returned."""
         answer = answers.refused(504, StepTimeout.__name__, str(stopping.timed_out(timeout)), step)
-        delivered = cls.from_outside(claim, answer)
-        if any(limits.parallelism for limits in claim.message.settings.flow_controls):
+        return cls.still_running(claim, answer, claim.message.settings)
+
+    @classmethod
+    def still_running(cls, claim: Claim, answer: Answer, settings: StepSettings = NO_SETTINGS) -> "Delivered":
+        """It goes on counting against the limits in ``settings``."""
+        delivered, run = cls.from_outside(claim, answer), claim.run
+        if run.care >= Care.UNDOES or run.exclusive_key or any(x.parallelism for x in settings.flow_controls):
             slot = copy(claim.message)
             slot.id, slot.kind, slot.lane = new_id("msg_"), Kind.SLOT, EngineMessage.Lane.STEPS
+            slot.settings, slot.flow_key = settings, settings.flow_key or None
             delivered.slot = replace(claim, message=slot)
         return delivered
 
@@ -225,6 +233,7 @@ def build_request(claim: Claim, address: RunAddress | None = None) -> Request:
         message.retried,
         message.settings.over(_DEFAULTS),
         message.marker,
+        lost=message.losses,
     )
     if message.kind == Kind.CALL_RESULT:
         request.headers = {**message.details, **request.headers}
@@ -236,11 +245,10 @@ def build_request(claim: Claim, address: RunAddress | None = None) -> Request:
         request.history, request.care = history, run.care
         request.can_be_handed_back = claim.can_be_handed_back
         if message.retried and (error := cut_off(message)):
-            request.cut_off, request.retried = (
-                error,
-                message.retried - 1,
-            )  # it only concludes the last attempt
+            # It only concludes the last attempt.
+            request.cut_off, request.retried = error, message.retried - 1
         if not message.position and is_task(run.path):
+            request.is_once = message.settings.retries is None
             request.attempts = [*(run.attempts or ()), message.attempt]
     return request
 

@@ -9,11 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from django.db import DataError, Error, IntegrityError, OperationalError, ProgrammingError
+from django.db.models import F
 
 from ...conf import conf
 from ...execution import listeners
 from ...host import clock
-from ...host.database import LOCK_TIMEOUT, sqlstate
+from ...host.database import LOCK_TIMEOUT, sqlstate, writing
 from ...host.sql import SQL
 from ...models import EngineMessage
 from ...protocol.reports import SLOW_STEP, Report
@@ -23,7 +24,7 @@ from ..queue.claims import Claim, Claimer
 from ..queue.leases import Leases, new_worker_id
 from ..queue.search import Capacity, Room
 from ..runs import chores
-from ..runs.attempts import LOST, can_be_handed_back, hand_back, settle
+from ..runs.attempts import LOST, Fault, can_be_handed_back, hand_back, settle
 from ..runs.intake import GrowthLimit
 from ..store.histories import HistoryCache
 from ..store.messages import Scope
@@ -109,6 +110,14 @@ class Dispatcher:
                 self.claims.add(claim)
         return following
 
+    def start_afresh(self) -> None:
+        """The clock has gone back, so what was to be done soon lies far ahead."""
+        self.leases.renew_at_once()
+        self._next_record, now = -math.inf, clock.now()
+        with writing():
+            early = EngineMessage.objects.filter(created_at__gt=now, due__lte=F("created_at"))
+            early.filter(state=EngineMessage.State.READY).update(due=now)
+
     def has_reports_due(self, now: float) -> bool:
         return now >= self._next_record and bool(_with_old_reports(self.claims, now))
 
@@ -148,7 +157,6 @@ class Dispatcher:
             renews = transaction.now >= self.leases.next_renewal
             lost, freed = self._renew(transaction) if renews else ([], set())
             settled, put_off, slots = self._settle(transaction, [*delivered, *lost])
-            _keep_taken(transaction, slots)
             in_flight = self.claims.difference(settled)
             if old := _with_old_reports(in_flight, transaction.now):
                 # Whoever holds a run may hold its record too, and must not hold up the worker.
@@ -188,14 +196,18 @@ class Dispatcher:
                 logger.warning("Run %s: an outcome came after its lease was lost, and is dropped.", claim.run)
             elif run is None:
                 put_off.append(attempt)
-            elif not (self._hands_back and attempt.fault and hand_back(transaction, run, message, attempt)):
+            elif not (self._may_hand_back(attempt) and hand_back(transaction, run, message, attempt)):
                 try:
                     settle(transaction, run, message, attempt)
                     slots += [attempt.slot] if attempt.slot else []
                 except Busy:
                     put_off.append(attempt)
+        _keep_taken(transaction, slots)
         chores.do_all(transaction)
         return [each.claim for each in attempts if each not in put_off], put_off, slots
+
+    def _may_hand_back(self, attempt: Delivered) -> bool:
+        return attempt.fault is Fault.TOO_EARLY or bool(self._hands_back and attempt.fault)
 
     def _claim(
         self, transaction: Transaction, room: Room, settled: list[Claim], freed: set[str]

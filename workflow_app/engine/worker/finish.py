@@ -168,7 +168,7 @@ def _reports(attempt: Delivered) -> list[DeliveryReport]:
 
 def _is_plain(report: DeliveryReport) -> bool:
     """A single step succeeded at its first attempt, or asked for its settings."""
-    if report.warnings or report.request.retried:
+    if report.warnings or report.request.attempt > 1:
         return False
     step = report.step
     return step is not None and step.kind == RUN and not step.subject and not is_failure(step.out)

@@ -13,7 +13,7 @@ from ...client.definitions import declared
 from ...conf import conf
 from ...execution.broker import Feature
 from ...host import clock
-from ...host.database import connection, writing
+from ...host.database import agree_on_time, connection, writing
 from ...models import EngineMessage
 from ...protocol import answers
 from ...protocol.values import printable
@@ -44,6 +44,7 @@ TRIES_ALONE = 3
 # Seconds between two offers of an attempt whose run another transaction holds
 MIN_PUT_OFF, MAX_PUT_OFF = 0.01, 1.0
 LOOK_INTERVAL = 0.05
+TIME_INTERVAL = 5.0
 
 
 class Worker:
@@ -72,6 +73,7 @@ class Worker:
         self._put_off: dict[Claim, tuple[float, float]] = {}
         self._next_look = 0.0
         self._next_search = 0.0
+        self._last_now = -math.inf
 
     def stop(self) -> None:
         """Claim no more, and return from ``run`` once the deliveries in flight are settled."""
@@ -139,6 +141,7 @@ class Worker:
             self._looped_at = time.monotonic()
             self.pool.collect(pause)
             try:
+                self._check_clock()
                 until_tick = self._tick()
                 pause, backoff = min(self._turn(), until_tick, poll), 0.0
                 self._worked_at = time.monotonic()
@@ -153,6 +156,17 @@ class Worker:
     @property
     def _is_done(self) -> bool:
         return self.pool.are_settled and self._announcer.is_idle
+
+    def _check_clock(self) -> None:
+        """Ask the database for the time now and then, and whenever the clock has jumped."""
+        if abs(clock.now() - self._last_now) > TIME_INTERVAL:
+            agree_on_time()
+            if (back := self._last_now - clock.now()) > TIME_INTERVAL:
+                logger.warning("The clock has gone back by %.0f s.", back)
+                self.dispatcher.start_afresh()
+                self._next_search, self._put_off = 0.0, {}
+                self._ticker = self._ticker and Ticker(self._ticker.declared)
+            self._last_now = clock.now()
 
     def _look_around(self) -> None:
         """What need not be done for every batch."""

@@ -74,7 +74,7 @@ class Turn:
         if timeout:
             return Delivered.timed_out(self.claim, timeout, step)
         message = f"The attempt took longer than {format_duration(self._patience)} (DELIVERY_TIMEOUT)."
-        return Delivered.from_outside(self.claim, answers.refused(504, "DeliveryTimeout", message, step))
+        return Delivered.still_running(self.claim, answers.refused(504, "DeliveryTimeout", message, step))
 
     # Its thread calls the rest.
 
@@ -87,6 +87,7 @@ class Turn:
 
     def _begin_step(self, started: StepStarted) -> None:
         self.started, self._shares_connections = started, bool(self.session.databases)
+        self.claim.run.care = started.request.care or self.claim.run.care
 
     def end_step(self, result: SaveStep | None) -> bool:
         self.result, self.expires = result, time.monotonic() + self._patience
@@ -122,6 +123,7 @@ class Pool:
         self._calls: set[Claim] = set()
         # Timed out, but still occupying a thread
         self._abandoned: dict[Claim, Delivered] = {}
+        self._abandoned_at: dict[Claim, float] = {}
         # The threads that stay at a large group, oldest first, with its members and when they leave
         self._staying: dict[Turn, tuple[range, float]] = {}
         self._inbox: deque[Callable[[], object]] = deque()
@@ -144,6 +146,12 @@ class Pool:
     def hung(self) -> int:
         """How many threads are still in an attempt that has timed out."""
         return len(self._abandoned)
+
+    @property
+    def hangs_for(self) -> float:
+        """Seconds since the oldest of those timed out. Any thread may ask."""
+        now = time.monotonic()
+        return now - min(list(self._abandoned_at.values()), default=now)
 
     @property
     def busy(self) -> int:
@@ -271,6 +279,7 @@ class Pool:
             if waiting:
                 waiting.answer.put(None)
             elif timed_out := self._abandoned.pop(claim, None):
+                del self._abandoned_at[claim]
                 self._free_slot(timed_out)
         elif waiting and not delivered.members:
             self.waiting.append(delivered)
@@ -305,8 +314,8 @@ class Pool:
             for turn in [each for each in list(self._watched) if each.is_late]:
                 claim, stop = turn.claim, turn.stop
                 timeout = None if stop.was_interrupted else stop.timeout
-                # A step may still tidy up after its own timeout, until DELIVERY_TIMEOUT has passed too.
-                turn.expires = time.monotonic() + conf.DELIVERY_TIMEOUT if timeout else math.inf
+                # What waits for a step that has timed out does so for another DELIVERY_TIMEOUT.
+                turn.expires = math.inf if stop.was_interrupted else time.monotonic() + conf.DELIVERY_TIMEOUT
                 stop.was_interrupted = True
                 self._inbox.append(partial(self._abandon, claim, turn.timed_out(timeout)))
                 self._bell.put(None)
@@ -317,7 +326,7 @@ class Pool:
             self._free_slot(self._abandoned[claim])
         elif claim in self._running and not any(each.claim is claim for each in self.waiting):
             self._receive(timed_out)
-            self._abandoned[claim] = timed_out
+            self._abandoned[claim], self._abandoned_at[claim] = timed_out, time.monotonic()
 
     def _free_slot(self, timed_out: Delivered) -> None:
         slot, timed_out.slot = timed_out.slot, None

@@ -23,7 +23,7 @@ from django.db import Error, connections
 
 from ...conf import conf
 from ...host import clock
-from ...host.database import connection
+from ...host.database import agree_on_time, connection
 from ...protocol.values import printable
 from ..queue import leases
 from .loop import Worker
@@ -38,19 +38,31 @@ VARIABLE = "WORKFLOW_APP_SUPERVISOR"
 BEAT = 0.1
 # Seconds before a worker is started in place of one that could not start
 MIN_BACKOFF, MAX_BACKOFF = 0.5, 30.0
+# Seconds that a step has to return after its timeout, before its worker is replaced
+GRACE = 2.0
 _PR_SET_PDEATHSIG = 1
+# A program that reads which process groups there are, and kills those that are left when its input ends
+_SWEEP = """
+import contextlib, os, signal, sys
+groups = []
+for line in sys.stdin:
+    groups = line.split()
+for group in groups:
+    with contextlib.suppress(OSError):
+        os.killpg(int(group), signal.SIGKILL)
+"""
 
 
 class Status(IntFlag):
     WORKING = 1
-    # It finishes its steps, and is to be replaced.
-    RETIRING = 2
+    # It asks to be replaced, and goes on serving until that is so.
+    WORN = 2
     DONE = 4
     FAILED = 8
 
 
 class Order(IntEnum):
-    # Not a signal, which would count as the second if the whole process group had the first
+    # Not a signal, which would count as the second if a service manager has sent one to every process
     DRAIN = 1
     TAKE_OVER = 2
 
@@ -103,8 +115,7 @@ class Channel:
                 logger.warning(
                     "Worker %d %s. It is replaced, and finishes its other steps.", os.getpid(), why
                 )
-                self._beat(Status.RETIRING)
-                self._worker.stop()
+                self._beat(Status.WORN)
             if self._status < Status.DONE:
                 self._beat()
 
@@ -121,7 +132,7 @@ class Channel:
     def _reason_to_retire(self) -> str | None:
         import resource  # Windows lacks it
 
-        if self._worker.pool.hung:
+        if self._worker.pool.hangs_for > GRACE:
             return "has given up on a step that hangs"
         megabyte = 2**20 if sys.platform == "darwin" else 2**10
         used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
@@ -139,11 +150,16 @@ class Child:
         self.status, self.vitals, self._unread = Status(0), Vitals(), b""
         # Seconds without a heartbeat, counted in looks so that the supervisor's own delays are left out
         self.quiet_for = 0.0
+        # Whether another has taken its place, so that it only finishes its steps
+        self.is_retired = False
         self._channel, theirs = socket.socketpair()
         self._channel.setblocking(False)
         with theirs:
             environment = {**environment, VARIABLE: f"{theirs.fileno()} {self.worker_id}"}
-            self.process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+            # It leads a process group, which has the programs that its steps start.
+            self.process = subprocess.Popen(
+                command, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
+            )
 
     def look(self, counters: Counters) -> int | None:
         """Read its heartbeats, and return its exit status if it has ended."""
@@ -159,7 +175,12 @@ class Child:
             self.vitals = self.vitals._replace(is_stuck=True, is_ready=False)
         if exit_status is not None:
             self._channel.close()
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
         return exit_status
+
+    def can_serve(self) -> bool:
+        return not (Status.WORN in self.status and self.vitals.is_stuck)
 
     def tell(self, order: Order) -> None:
         with suppress(OSError):
@@ -184,6 +205,7 @@ class Supervisor:
         self._dead: SimpleQueue[str | None] = SimpleQueue()
         self._draining = self._has_failed = False
         self._backoff = self._next_start = 0.0
+        self._groups = b""
 
     def stop(self) -> None:
         self._draining = True
@@ -191,7 +213,7 @@ class Supervisor:
     def vitals(self) -> Vitals:
         """Any thread may ask. One worker that retires is no fault, since it is being replaced."""
         workers = [child.vitals for child in list(self._children)]
-        serving = [child.vitals for child in list(self._children) if Status.RETIRING not in child.status]
+        serving = [child.vitals for child in list(self._children) if not child.is_retired]
         return Vitals(
             is_stuck=bool(serving) and all(each.is_stuck for each in serving),
             is_ready=not self._draining and any(each.is_ready for each in serving),
@@ -205,20 +227,48 @@ class Supervisor:
         # A database that is locked or away must not keep a worker from being replaced.
         keeper = threading.Thread(target=self._keep_leases, name="workflow-leases", daemon=True)
         keeper.start()
-        while self._children or (self._count and not self._draining):
-            self._replenish()
-            time.sleep(BEAT)
-            for child in list(self._children):
-                self._look_after(child)
+        sweep = [sys.executable, "-ISc", _SWEEP]  # for when this process is killed
+        with subprocess.Popen(sweep, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as sweeper:
+            while self._children or (self._count and not self._draining):
+                self._replenish()
+                self._name_groups(sweeper)
+                time.sleep(BEAT)
+                for child in list(self._children):
+                    self._look_after(child)
+                self._reap_orphans()
+            self._name_groups(sweeper)
         self._dead.put(None)
         keeper.join(conf.LEASE / 6)
         return not self._has_failed
 
+    def _name_groups(self, sweeper: "subprocess.Popen[bytes]") -> None:
+        groups = b" ".join(b"%d" % child.process.pid for child in self._children)
+        if groups != self._groups and sweeper.stdin:
+            self._groups = groups
+            with suppress(OSError):
+                sweeper.stdin.write(groups + b"\n")
+
+    def _reap_orphans(self) -> None:
+        """A container's first process inherits every program whose parent has ended."""
+        with suppress(ChildProcessError):
+            while os.getpid() == 1 and (
+                ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            ):
+                if ended.si_pid in [child.process.pid for child in self._children]:
+                    return
+                os.waitpid(ended.si_pid, 0)
+
     def _replenish(self) -> None:
-        """One that retires is replaced while it finishes its steps, up to twice the number of processes."""
-        serving = sum(Status.RETIRING not in child.status for child in self._children)
+        """A worn worker retires once another works in its place. That needs room among twice the number of
+        processes, unless it can serve no more."""
+        serving = [child for child in self._children if not child.is_retired]
+        worn = [child for child in serving if Status.WORN in child.status]
+        working = sum(Status.WORKING in child.status for child in serving)
+        for child in worn[: max(working - self._count, 0)]:
+            child.is_retired = True
+        room = max(2 * self._count - len(self._children), self._count - sum(map(Child.can_serve, serving)))
         if not self._draining and time.monotonic() >= self._next_start:
-            for _ in range(min(self._count - serving, 2 * self._count - len(self._children))):
+            for _ in range(min(self._count - len(serving) + len(worn), room)):
                 try:
                     self._children.append(Child(self._command, self._environment))
                 except OSError as error:
@@ -236,14 +286,13 @@ class Supervisor:
             )
             child.process.kill()
             child.quiet_for = 0
-        elif self._draining:
+        elif self._draining or child.is_retired:
             child.tell(Order.DRAIN)
 
     def _note_exit(self, child: Child, status: int) -> None:
         if Status.DONE in child.status:
-            if Status.RETIRING in child.status:
-                self._dead.put(child.worker_id)  # its hung steps have ended with it, and need no slots
-            elif self._burst:
+            self._dead.put(child.worker_id)  # any hung steps have ended with it, and nothing waits for them
+            if self._burst and Status.WORN not in child.status:
                 self._count -= 1
             return
         self._dead.put(child.worker_id)
@@ -277,6 +326,7 @@ class Supervisor:
                     if dead := self._dead.get(timeout=conf.LEASE / 6):
                         to_expire += [dead, dead]
                 try:
+                    agree_on_time()
                     for worker_id in (expired := set(to_expire)):
                         leases.expire(worker_id)
                         to_expire.remove(worker_id)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...client import schedules
 from ...client.definitions import Definition
 from ...host import clock
+from ...host.database import writing
 from ...host.sql import SQL
 from ...models import EngineTurn, WorkflowSchedule
 from ...protocol.commands import StartRun
@@ -33,7 +34,17 @@ MAX_WAITING = 1000
 BATCH_LENGTH = 100
 
 SCHEDULES, TURNS = WorkflowSchedule._meta.db_table, EngineTurn._meta.db_table
-_CHANGED = ("definition", "settled_until", "due", "waiting", "first_waiting", "last_at", "last_run_id")
+_CHANGED = (
+    "definition",
+    "settled_until",
+    "due",
+    "waiting",
+    "first_waiting",
+    "last_at",
+    "last_run_id",
+    "dropped_at",
+    "dropped_because",
+)
 # A waiting tick can start. Of declared schedules, only those that the worker's own code has count.
 _UNBLOCKED = (
     "first_waiting IS NOT NULL AND NOT paused AND (name IN %s OR NOT is_declared) "
@@ -68,7 +79,7 @@ class Ticker:
         # A heap of when to look at each declared schedule
         self._upcoming: list[tuple[float, str]] = []
         self._is_declared = False
-        self._turned_at = self._awake_since = -math.inf
+        self._turned_at = self._awake_since = self._mended_at = -math.inf
 
     def next_due(self) -> float:
         """When there will be something to do, as far as is known now. It takes no lock."""
@@ -81,6 +92,8 @@ class Ticker:
 
     def turn(self) -> Ticked:
         """Deal with a batch of the schedules that are due. Nothing changes if it raises."""
+        if abs(clock.now() - self._mended_at) > OUTAGE and clock.is_real():
+            self._mend_those_ahead()
         due, now = self.next_due(), clock.now()
         if now - self._turned_at > OUTAGE:
             self._awake_since = now
@@ -111,6 +124,15 @@ class Ticker:
             # A row that is not locked but gone, as after a flush, has to be made again.
             self._is_declared = WorkflowSchedule.objects.filter(name__in=rest).count() == len(rest)
         return Ticked(started, transaction.reports)
+
+    def _mend_those_ahead(self) -> None:
+        """A clock that was wrong has settled ticks that are still to come. Declared ones are seen in time."""
+        self._mended_at = now = clock.now()
+        ahead = WorkflowSchedule.objects.filter(settled_until__gt=now + clock.TOLERANCE, due__gt=now)
+        if names := list(ahead.values_list("name", flat=True)):
+            with writing():
+                free = ahead.filter(name__in=names).select_for_update(skip_locked=True).values_list("name")
+                ahead.filter(name__in=[name for (name,) in free]).update(due=now)
 
     def _lock(self, sql: SQL, now: float, own: list[str]) -> list[WorkflowSchedule]:
         searches = {"due <= %s ORDER BY due": now, _UNBLOCKED: self._queueing}
@@ -144,19 +166,31 @@ class Ticker:
         definition = self.declared[name] if row.is_declared else Definition.load(name, row.definition)
         if row.paused:
             return []
-        waiting, newest, starts = list(row.waiting), definition.ticks.latest(now), []
-        if newest > row.settled_until:
-            if newest < self._awake_since and now - newest > definition.catch_up:
-                logger.warning(
-                    "Schedule %s: a missed tick is dropped, since it is older than catch_up.", name
-                )
+        ticks, waiting, starts, cause = definition.ticks, list(row.waiting), [], ""
+        newest, is_ahead = ticks.latest(now), row.settled_until > now + clock.TOLERANCE
+        # A tick that a wrong clock has started early has had its run.
+        if (
+            newest > row.settled_until or (is_ahead and newest >= self._awake_since)
+        ) and newest != row.last_at:
+            limit = math.inf if definition.catch_up is None else definition.catch_up
+            if newest < self._awake_since and now - newest > limit:
+                cause = "late"
             elif is_busy and (definition.overlap == "skip" or len(waiting) >= MAX_WAITING):
-                logger.info("Schedule %s: a tick is skipped, since its last run is live.", name)
+                cause = "overlap"
             else:
                 waiting.append(newest)
         if waiting and not (is_busy and definition.overlap == "queue"):
             starts.append(definition.start(waiting[0]))
-            row.last_at, row.last_run_id = waiting.pop(0), starts[0].run.run_id
+            tick, row.last_run_id = waiting.pop(0), starts[0].run.run_id
+            row.last_at = max(tick, row.last_at or tick)
+        if is_ahead:
+            logger.warning(
+                "Schedule %s: a clock was %.0f s ahead, which is put right.", name, row.settled_until - now
+            )
+            row.settled_until = now
+        schedules.drop_until(row, ticks, newest - 1e-3, "overtaken")
+        if cause:
+            schedules.drop(row, ticks, newest, newest, cause)
         schedules.settle(row, definition, newest)
         row.definition, row.waiting = definition.stored, waiting
         row.first_waiting = min(waiting, default=None)

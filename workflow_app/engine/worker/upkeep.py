@@ -69,7 +69,9 @@ class Upkeep:
             EngineWorker.objects.filter(id=self._worker_id).update(problem=problem)
         self._problem = problem
         if problem:
-            logger.error("This worker needs a restart, which --processes would give it: %s.", problem)
+            logger.error(
+                "This worker needs a restart, which its supervisor gives it, if it has one: %s.", problem
+            )
 
 
 def end_orphaned_transactions() -> None:

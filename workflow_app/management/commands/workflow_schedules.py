@@ -53,5 +53,9 @@ class Command(WorkflowCommand):
             upcoming = f"{at:%Y-%m-%d %H:%M:%S %Z}, {reasons.distance(at)}" if at else "paused"
             table.append((each.name, each.workflow, when, upcoming, each.last_run_id or "-"))
         self.say_table(table)
+        for each in listed:
+            if at := each.dropped_at:
+                tick = f"the tick of {at:%Y-%m-%d %H:%M:%S %Z}"
+                self.say(f"{each.name}: {tick} was dropped, since {each.dropped_because}.")
         if pending := [each.name for each in listed if each.pending]:
             self.note(f"{reasons.pending_schedules()} {', '.join(pending)}")

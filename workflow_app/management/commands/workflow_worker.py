@@ -1,4 +1,5 @@
 import argparse
+import logging
 import os
 import signal
 import socket
@@ -17,16 +18,21 @@ from django.utils import autoreload
 
 from ...checks import missing_library, small_pools
 from ...client import sending
+from ...client.definitions import declared
 from ...conf import conf
 from ...engine.worker.loop import DEFAULT_CONCURRENCY, Worker
 from ...engine.worker.supervisor import VARIABLE, Channel, Supervisor
 from ...execution.broker import Feature
+from ...host import targets
 from ...middleware import untraced
 from ...models.engine import live_workers
 from ...protocol.names import check_token
 from ...protocol.settings import DEFAULT_QUEUE
+from ...records.keeping import keeping
 from ...views import deliver
 from ..base import COUNT, WorkflowCommand, argument, positive, require_tables
+
+logger = logging.getLogger("workflow_app")
 
 LOOPBACK = "127.0.0.1"
 # The options that a supervisor passes on to its workers
@@ -58,14 +64,16 @@ class Command(WorkflowCommand):
         )
         add(
             "--processes",
-            **COUNT,
-            help="Supervise N workers, and replace any that dies, hangs or grows too large.",
+            type=argument(_processes),
+            metavar="N",
+            help="Supervise N workers, and replace any that dies, hangs or grows too large (default: 1, but "
+            "0 with --burst or --reload). With 0, this process is the worker.",
         )
         add(
             "--max-memory",
             type=argument(positive),
             metavar="MB",
-            help="Replace a worker once it has used so much memory. It implies --processes 1.",
+            help="Replace a worker once it has used so much memory.",
         )
         add("--burst", action="store_true", help="Exit when nothing is due, in flight or held back.")
         add(
@@ -89,6 +97,10 @@ class Command(WorkflowCommand):
 
     @untraced()
     def handle(self, *args: Any, **options: Any) -> None:
+        with _logging_to_terminal(options["verbosity"]):
+            self._handle(options)
+
+    def _handle(self, options: dict[str, Any]) -> None:
         if not (Feature.WORKERS.is_active or conf.API_TOKEN):
             self._send_outbox(options)
             return
@@ -97,8 +109,8 @@ class Command(WorkflowCommand):
             return
         # The variable is removed, so that a command that a step runs is not mistaken for this worker
         variable = os.environ.pop(VARIABLE, None)
-        if not variable and (options["processes"] or options["max_memory"]):
-            self._supervise(options)
+        if not variable and (count := self._count_processes(options)):
+            self._supervise(count, options)
             return
         channel = Channel(variable, options["max_memory"]) if variable else None
         queues = _queues(options["queues"]).split(",")
@@ -115,10 +127,7 @@ class Command(WorkflowCommand):
             channel.attach(worker)
             self._run(worker, options, channel.working())
             return
-        reloads = options["reload"]
-        if reloads is None:
-            reloads = settings.DEBUG and sys.stdin is not None and sys.stdin.isatty()
-        if reloads and not options["burst"]:
+        if _reloads(options):
             self._run_with_reloader(worker, options)
         else:
             with self._serving_metrics(worker, options):
@@ -141,17 +150,20 @@ class Command(WorkflowCommand):
                     raise CommandError("Some of the outbox could not be sent, and will be tried again.")
                 return
             self._announce(f"Worker {os.getpid()} is running. On QStash it only sends the outbox.", options)
-            while not stopped.wait(sending.MIN_PAUSE):
-                try:
-                    sending.send_left(should_stop=stopped.is_set)
-                except Error as error:
-                    self.note(f"The database failed; trying again: {error}")
-                    connections.close_all()
+            with keeping():
+                while not stopped.wait(sending.MIN_PAUSE):
+                    try:
+                        sending.send_left(should_stop=stopped.is_set)
+                    except Error as error:
+                        self.note(f"The database failed; trying again: {error}")
+                        connections.close_all()
 
     def _probe(self) -> None:
         workers = live_workers().filter(host=socket.gethostname())
         if not workers:
             raise CommandError("No worker on this host has reached the database within a lease.")
+        if not (workers := workers.exclude(queues="")):
+            raise CommandError("Every worker on this host is shutting down, and takes no new step.")
         problems = [
             f"Worker {worker} needs a restart: {worker.problem}." for worker in workers if worker.problem
         ]
@@ -161,16 +173,23 @@ class Command(WorkflowCommand):
         for problem in problems:
             self.note(problem)
 
-    def _supervise(self, options: dict[str, Any]) -> None:
+    def _count_processes(self, options: dict[str, Any]) -> int:
+        if options["processes"] == 0 and options["max_memory"]:
+            raise CommandError("--max-memory needs a supervisor. Leave out --processes 0.")
+        if options["processes"] is not None or options["max_memory"]:
+            return 1 if options["processes"] is None else int(options["processes"])
+        # A program that calls the command may have settings that no new process would get.
+        is_possible = os.name == "posix" and self._called_from_command_line  # type: ignore[attr-defined]
+        return int(is_possible and Feature.WORKERS.is_active and not (options["burst"] or _reloads(options)))
+
+    def _supervise(self, count: int, options: dict[str, Any]) -> None:
         if options["reload"]:
             raise CommandError("--reload works without --processes and --max-memory only.")
         if os.name != "posix":
             raise CommandError(
                 "--processes and --max-memory need Linux or macOS. Start several workers instead."
             )
-        supervisor = Supervisor(
-            *self._worker_command(options), options["processes"] or 1, burst=options["burst"]
-        )
+        supervisor = Supervisor(*self._worker_command(options), count, burst=options["burst"])
         with (
             _on_first_signal(partial(self._drain, supervisor), signal.SIGINT, signal.SIGTERM),
             self._serving_metrics(supervisor, options),
@@ -201,7 +220,11 @@ class Command(WorkflowCommand):
         serves = "" if options["queues"] == DEFAULT_QUEUE else f" It serves {options['queues']}."
         running = f"Worker {os.getpid()} is running, with up to {options['concurrency']} steps at once."
         self._announce(running + serves, options)
-        worker.run()
+        logger.info("Queues: %s", options["queues"].replace(",", ", "))
+        logger.info("Workflows: %s", ", ".join(sorted({each.name for each in targets.endpoints()})) or "none")
+        logger.info("Schedules in the code: %s", ", ".join(sorted(declared())) or "none")
+        with keeping(is_wanted=not options["burst"]):
+            worker.run()
 
     def _drain(self, worker: Worker | Supervisor) -> None:
         worker.stop()
@@ -265,6 +288,15 @@ class Command(WorkflowCommand):
             self.stdout.flush()  # a pipe would hold the line back until the worker exits
 
 
+def _reloads(options: dict[str, Any]) -> bool:
+    in_development = settings.DEBUG and sys.stdin is not None and sys.stdin.isatty()
+    return not options["burst"] and bool(in_development if options["reload"] is None else options["reload"])
+
+
+def _processes(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
 def _wants_metrics(options: dict[str, Any]) -> bool:
     if options["metrics_port"] is None and options["metrics_host"]:
         raise CommandError("--metrics-host needs --metrics-port.")
@@ -279,6 +311,21 @@ def _port(text: str) -> int:
 
 def _queues(text: str) -> str:
     return ",".join(dict.fromkeys(check_token(name.strip(), "queue name") for name in text.split(",")))
+
+
+@contextmanager
+def _logging_to_terminal(verbosity: int) -> Iterator[None]:
+    """Unless the project's LOGGING says where the app's lines go."""
+    handler, level = logging.StreamHandler(), logger.level
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    if verbosity and not logger.hasHandlers():
+        logger.addHandler(handler)
+        logger.setLevel(level or (logging.INFO if verbosity == 1 else logging.DEBUG))
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -1,0 +1,50 @@
+import random
+
+import pytest
+
+from tests.soak.audit import most_in_a_window
+from workflow_app import FlowControl
+from workflow_app.models import EngineKey
+
+
+@pytest.fixture
+def starts():
+    return []
+
+
+@pytest.fixture
+def send(site, starts):
+    def send(context):
+        limit = FlowControl("provider", rate=context.request_payload, period=60)
+        context.run("send", lambda: starts.append(site.now), flow_control=limit)
+
+    return site.serve(send)
+
+
+def test_no_more_start_around_the_edge_of_a_period(site, send, starts):
+    began = site.now
+    site.start(send, 3)
+    site.advance(59)
+    site.client.trigger_many(send, [3] * 6)
+    site.advance(180)
+    assert [each - began for each in starts] == [0, 59, 59, 60, 119, 119, 120]
+
+
+@pytest.mark.parametrize("rate", [1, 7, 50])
+def test_a_rate_holds_in_every_window_and_is_nearly_reached(site, send, starts, rate):
+    dice = random.Random(rate)
+    for _ in range(3 * rate + 5):
+        site.start(send, rate)
+        site.advance(dice.uniform(0, 50 / rate))
+    site.advance(600)
+
+    assert (len(starts), most_in_a_window(starts, 59.999)) == (3 * rate + 5, rate)
+    assert all(late - early < 60 / 0.9 for early, late in zip(starts, starts[rate:], strict=False))
+
+
+def test_what_a_key_keeps_does_not_grow_with_its_rate(site, send, starts):
+    for _ in range(120):
+        site.start(send, 10_000)
+        site.advance(0.5)
+    assert len(starts) == 120
+    assert len(EngineKey.objects.get().starts) <= 41
