@@ -76,20 +76,17 @@ def test_the_commands_of_the_systemd_units_work(reader, browser):
         unit.read_string(text)
         return unit["Service"]["ExecStart"].replace("/srv/mysite/.venv/bin", str(reader.programs))
 
-    worker, prune, _timer = [text for language, text in blocks(DEPLOYING) if language == "ini"]
+    [worker] = [text for language, text in blocks(DEPLOYING) if language == "ini"]
     check_worker(reader, browser, command(worker), ["/readyz", "/metrics"])
-    assert "Deleted" in reader.shell(command(prune))
 
 
 @pytest.mark.usefixtures("deployed")
 def test_the_commands_and_probes_of_the_manifests_work(reader, browser):
     [text] = [text for language, text in blocks(DEPLOYING) if language == "yaml"]
-    deployment, job = yaml.safe_load_all(text)
+    deployment = yaml.safe_load(text)
     [worker] = deployment["spec"]["template"]["spec"]["containers"]
-    [prune] = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
     probes = [worker[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
 
     assert all(f"--metrics-port={probe['port']}" in worker["args"] for probe in probes)
     command = shlex.join(worker["command"] + worker["args"])
     check_worker(reader, browser, command, [probe["path"] for probe in probes])
-    assert "Deleted" in reader.shell(shlex.join(prune["command"] + prune["args"]))
