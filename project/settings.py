@@ -21,6 +21,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "workflow_app",
     "project.shop",
+    "project.mailer",
 ]
 if django.VERSION < (6,):
     INSTALLED_APPS.append("django_tasks")
@@ -61,6 +62,7 @@ if DATABASES["default"]["ENGINE"].endswith("sqlite3"):
 if not os.environ.get("QSTASH_TOKEN"):  # tasks need the embedded engine
     TASKS = {"default": {"BACKEND": "workflow_app.tasks.WorkflowBackend"}}
 
+EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 ROOT_URLCONF = "project.urls"
 LOGIN_URL = "admin:login"
 STATIC_URL = "static/"

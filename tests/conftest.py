@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
-from workflow_app.host import clock
+from workflow_app.host import clock, declarations
 
 from .support.over_http import SiteOverHttp
 from .support.qstash import mocked
@@ -39,6 +39,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "workers":
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def _declarations(monkeypatch):
+    """A job that a test declares is gone after it."""
+    declarations.discover()
+    monkeypatch.setattr(declarations, "registered", dict(declarations.registered))
+    declarations.version += 1
 
 
 @pytest.fixture

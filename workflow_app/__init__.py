@@ -22,14 +22,18 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from . import steps as steps
     from .client import Client as Client
+    from .execution.around import current_context as current_context
     from .execution.context import RaceResult as RaceResult
     from .execution.context import WorkflowContext as WorkflowContext
     from .execution.listings import RunStatus as RunStatus
     from .execution.saga import Saga as Saga
+    from .jobs import Job as Job
+    from .jobs import job as job
     from .middleware import Middleware as Middleware
     from .protocol.names import RunId as RunId
     from .protocol.options import Debounce as Debounce
     from .protocol.options import Exclusive as Exclusive
+    from .protocol.retries import Backoff as Backoff
     from .protocol.schedules import Schedule as Schedule
     from .protocol.schedules import ScheduleStatus as ScheduleStatus
     from .protocol.settings import FlowControl as FlowControl
@@ -38,11 +42,13 @@ if TYPE_CHECKING:
     from .views import WorkflowView as WorkflowView
 else:
     _HOMES = {
+        "Backoff": ".protocol.retries",
         "Client": ".client",
         "Debounce": ".protocol.options",
         "Exclusive": ".protocol.options",
         "Failure": ".protocol.wire",
         "FlowControl": ".protocol.settings",
+        "Job": ".jobs",
         "Middleware": ".middleware",
         "RaceResult": ".execution.context",
         "RunId": ".protocol.names",
@@ -53,6 +59,8 @@ else:
         "StepSettings": ".protocol.settings",
         "WorkflowContext": ".execution.context",
         "WorkflowView": ".views",
+        "current_context": ".execution.around",
+        "job": ".jobs",
     }
     __all__ = [*(name for name, each in globals().items() if isinstance(each, type)), *_HOMES, "steps"]
 

@@ -17,20 +17,30 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.files.storage import InvalidStorageError
 from django.db import DatabaseError, connections, router, transaction
 
-from .client.definitions import declarations
+from .client import definitions
 from .codecs import files, types
 from .conf import KEYS, REGIONS, Conf, conf, given_settings, has_token
 from .engine.worker.loop import DEFAULT_CONCURRENCY
-from .exceptions import UnsupportedFeature, UsageError
+from .exceptions import UnknownWorkflow, UnsupportedFeature, UsageError
 from .execution.broker import Feature
-from .host import targets
+from .host import declarations, targets
 from .host.database import connection
+from .host.targets import Endpoint
 from .middleware import key_of, load
 from .views import WorkflowView
 
 MIN_TOKEN_LENGTH = 32
 # psycopg_pool's default
 DEFAULT_POOL_SIZE = 4
+_OF_A_STEP = "Give it to a step, or write the workflow as a @job."
+MISTAKEN_ATTRIBUTES = {
+    "schedule": "Write schedules = [Schedule(...)].",
+    "retry": "Write retries.",
+    "max_retries": "Write retries.",
+    "timeout": f"For the whole run, write run_timeout. {_OF_A_STEP}",
+    "retry_on": _OF_A_STEP,
+    "expires": "Give it to trigger().",
+}
 # The library that each extra installs
 LIBRARIES = {"opentelemetry": "opentelemetry-api", "prometheus": "prometheus-client", "sentry": "sentry-sdk"}
 
@@ -48,6 +58,7 @@ def check_app(**_: Any) -> list[CheckMessage]:
         *check_regions(),
         *check_database(),
         *check_router(deploy=False),
+        *check_names(),
         *check_workflows(),
         *check_values(),
         *check_schedules(),
@@ -59,7 +70,7 @@ def check_deployment(**_: Any) -> list[CheckMessage]:
     if check_settings():
         return []
     of_workers = [*check_sqlite(), *small_pools(DEFAULT_CONCURRENCY)] if Feature.WORKERS.is_active else []
-    return [*check_router(deploy=True), *of_workers, *check_production(), *check_keep()]
+    return [*check_router(deploy=True), *of_workers, *check_production(), *check_keep(), *check_eager()]
 
 
 def check_settings() -> list[CheckMessage]:
@@ -153,8 +164,43 @@ def _can_read_tables(alias: str) -> bool:
     return True
 
 
+def check_names() -> Iterator[CheckMessage]:
+    for module, error in declarations.discover().errors.items():
+        message = f"It cannot be imported, so no worker has what it defines: {type(error).__name__}: {error}"
+        yield problem("W008", message, None, module)
+    owners: dict[str, Endpoint] = {}
+    for endpoint in targets.endpoints():
+        other = owners.setdefault(endpoint.name, endpoint)
+        # Two views may share a URL name, as Django allows.
+        if (
+            other.dotted_path != endpoint.dotted_path
+            and not other.url_name == endpoint.url_name == other.name
+        ):
+            message = f"It has the name {endpoint.name!r}, and so has {other.dotted_path}."
+            yield problem("E013", message, "Give each a name of its own.", endpoint.dotted_path)
+    for endpoint in [each for each in targets.unlisted() if each.attribute("schedules")]:
+        message, hint = "It has schedules, which never tick.", "Give it a workflow_name, or a URL."
+        yield problem("W009", message, hint, endpoint.dotted_path)
+    for view in {each.view_class: None for each in (*targets.endpoints(), *targets.unlisted())}:
+        for name, hint in MISTAKEN_ATTRIBUTES.items():
+            value = inspect.getattr_static(view, name, None)
+            if value is not None and (
+                isinstance(value, type) or not (callable(value) or hasattr(value, "__get__"))
+            ):
+                yield problem(
+                    "W010", f"Its attribute {name!r} has no effect.", hint, declarations.dotted_path(view)
+                )
+    if without_url := [each for each in targets.endpoints() if (each.path or "").startswith(targets.NAMED)]:
+        try:
+            targets.url_of(without_url[0].path or "")
+        except UnknownWorkflow as error:
+            yield problem("W011", error)
+        except ImproperlyConfigured:  # check_qstash reports it
+            pass
+
+
 def check_workflows() -> Iterator[CheckMessage]:
-    for endpoint in targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []:
+    for endpoint in _without_tasks():
         method, name = endpoint.view_class.workflow, endpoint.dotted_path
         if method is WorkflowView.workflow:
             yield problem("E009", "It has no workflow.", "Define workflow(self, context).", name)
@@ -167,13 +213,19 @@ def check_workflows() -> Iterator[CheckMessage]:
             yield problem("E011", f"Its run defaults are not valid: {error}", None, name)
 
 
+def _without_tasks() -> list[Endpoint]:
+    """Their backend checks those."""
+    return [each for each in targets.endpoints() if not targets.is_task(each.path or "")]
+
+
 def check_values() -> Iterator[CheckMessage]:
     if conf.ENCRYPTION_KEYS and not find_spec("cryptography"):
         hint = 'pip install "django-workflow-app[encryption]"'
         yield problem("E040", "WORKFLOW['ENCRYPTION_KEYS'] needs the library cryptography.", hint)
-    endpoints = targets.endpoints() if getattr(settings, "ROOT_URLCONF", None) else []
-    for endpoint, name in product(endpoints, ("payload_type", "result_type")):
+    for endpoint, name in product(_without_tasks(), ("payload_type", "result_type")):
         declared, subject = endpoint.attribute(name), endpoint.dotted_path
+        if isinstance(declared, types.Codec):
+            continue
         if declared is not None and not find_spec("pydantic"):
             yield problem("E041", f"Its {name} needs the library pydantic.", types.INSTALL, subject)
         elif declared is not None:
@@ -194,7 +246,9 @@ def check_values() -> Iterator[CheckMessage]:
 
 def check_schedules() -> Iterator[CheckMessage]:
     # Under QStash without BASE_URL no workflow has an address, which check_qstash reports.
-    for endpoint, found in declarations() if Feature.LOCAL_RUNS.is_active or conf.BASE_URL else []:
+    for endpoint, found in (
+        definitions.declarations() if Feature.LOCAL_RUNS.is_active or conf.BASE_URL else []
+    ):
         if isinstance(found, Exception):
             yield problem("E030", found, None, endpoint.dotted_path)
 
@@ -272,6 +326,12 @@ def check_keep() -> Iterator[CheckMessage]:
     if "KEEP" not in given_settings():
         hint = "Set it to a duration such as '30d', or to None if you mean to keep everything."
         yield problem("W007", "WORKFLOW['KEEP'] is not set, so ended runs are kept for ever.", hint)
+
+
+def check_eager() -> Iterator[CheckMessage]:
+    if conf.EAGER:
+        message = "WORKFLOW['EAGER'] makes each trigger do the work itself, with the test kit."
+        yield problem("E014", message, "Set it only in the settings of your tests.")
 
 
 def _is_private(url: str) -> bool:

@@ -204,6 +204,7 @@ class Conf:
     DATABASE = Setting(_alias, "default")
     POOLERS = Setting[dict[str, str]](_poolers, {})
     ALWAYS_REPLAY = Setting(_flag, False)
+    EAGER = Setting(_flag, False)
     RECORD = Setting(_flag, True)
     KEEP = Setting[float | None](_duration, None)
     LEASE = Setting(_duration, 30.0)
@@ -222,7 +223,7 @@ class Conf:
 
     @property
     def broker(self) -> str:
-        return self._forced_broker or self.configured_broker
+        return self._forced_broker or (EMBEDDED if self.EAGER else self.configured_broker)
 
     @property
     def configured_broker(self) -> str:

@@ -1,9 +1,10 @@
-"""``include("workflow_app.urls")`` mounts the embedded engine's HTTP side."""
+"""``include("workflow_app.urls")`` mounts the embedded engine's HTTP side, and the way to jobs for QStash."""
 
 from django.urls import include, path, re_path
 
 from .engine.api import operations
 from .engine.api.operations import resource
+from .views import Gateway
 
 app_name = "workflow_app"
 
@@ -37,4 +38,4 @@ _api = [
     re_path("", resource()),
 ]
 
-urlpatterns = [path("v2/", include(_api))]
+urlpatterns = [path("v2/", include(_api)), path("run/<name>/", Gateway.as_view(), name="named")]

@@ -25,7 +25,7 @@ from .execution.executor import Environment, Substitute
 from .execution.handlers import handle
 from .execution.listeners import log_and_release
 from .execution.progress import Progressed, Watcher
-from .host import clock, targets
+from .host import clock, declarations, targets
 from .host.database import connection
 from .host.machine_views import machine_view, read_body
 from .protocol import answers, signatures, values, wire
@@ -37,6 +37,7 @@ from .protocol.names import RunId
 from .protocol.options import RunOptions, TriggerOptions, ViewOptions
 from .protocol.reports import DeliveryReport, Report, StepStarted
 from .protocol.requests import Kind, Request
+from .protocol.retries import RetryDelay
 from .protocol.schedules import SCHEDULE_NAME, Schedule
 from .protocol.settings import Limits
 from .protocol.wire import Failure
@@ -50,13 +51,17 @@ _slow_steps = Watcher[StepStarted](listeners.record)
 
 
 class WorkflowView(View, Generic[Payload, Result]):
-    """Subclass it, write ``workflow``, and add ``as_view()`` to the URLconf."""
+    """Subclass it, and write ``workflow``. To give it a URL, add ``as_view()`` to the URLconf."""
 
     http_method_names = ["post"]
 
+    # What it is known as, wherever its code moves. A subclass does not inherit it.
+    workflow_name: str | None = None
+    is_gateway = False
+
     # Defaults for the runs that this app starts. The caller's values win, field by field.
     retries: int | None = None
-    retry_delay: str | None = None
+    retry_delay: RetryDelay | None = None
     flow_control: Limits | None = None
     queue: str | None = None
     priority: int | None = None
@@ -82,6 +87,13 @@ class WorkflowView(View, Generic[Payload, Result]):
                 name in vars(cls) or isinstance(declared, TypeVar) or declared in (Any, object, NoneType)
             ):
                 setattr(cls, name, declared)
+        if declarations.own_name(cls) is not None:
+            declarations.register(cls)
+
+    @classmethod
+    def has_workflow(cls) -> bool:
+        """Whether it is a workflow of the project's, and no base."""
+        return cls.workflow is not WorkflowView.workflow and not cls.__module__.startswith("workflow_app.")
 
     def workflow(self, context: WorkflowContext[Payload]) -> Result:
         """Declare the steps. It is replayed for each of them, so side effects belong inside steps."""
@@ -171,6 +183,29 @@ def _given_types(view: Any) -> tuple[Any, ...]:
     return ()
 
 
+class Gateway(WorkflowView):
+    """Where QStash reaches what has no URL. Only a signed request gets as far as a look for the name."""
+
+    is_gateway = True
+
+    def _answer(self, request: Request) -> Answer:
+        if not (endpoint := targets.named(self.kwargs["name"])):
+            return answers.failed(_unknown(targets.named_path(self.kwargs["name"])))
+        view: WorkflowView = endpoint.view_class(**endpoint.initkwargs)
+        view.setup(self.request)
+        return view._answer(request)
+
+
+def _unknown(path: str) -> UnknownWorkflow:
+    if path.startswith(targets.NAMED):
+        name = path.removeprefix(targets.NAMED).rstrip("/")
+        return UnknownWorkflow(
+            f"No job or workflow is named {name}. Give it that name, in a module that an app's "
+            "workflows, jobs or tasks module imports, and resume the run."
+        )
+    return UnknownWorkflow(f"No workflow is at {path} any more. Restore its URL, and resume the run.")
+
+
 def _is_interrupted(report: DeliveryReport) -> bool:
     """Ctrl-C reaches only the main thread. Anywhere else it is an exception like any other."""
     return (
@@ -212,7 +247,7 @@ def deliver(
     """
     endpoint = targets.endpoint_at(path)
     if endpoint is None:
-        error = UnknownWorkflow(f"No workflow is at {path} any more. Restore its URL, and resume the run.")
+        error = _unknown(path)
         return DeliveryReport(request, clock.now(), clock.now(), answers.failed(error), error, type(error))
     view = endpoint.view_class(**endpoint.initkwargs)
     view.setup(SimpleLazyObject(lambda: _as_http_request(path, request)), *endpoint.args, **endpoint.kwargs)

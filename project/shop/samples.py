@@ -4,7 +4,7 @@ from django.db.models import F
 
 from workflow_app import Client, Schedule
 
-from .catalog import product_changed
+from .jobs import product_changed
 from .models import Product
 from .orders import Cart
 from .reports import NightlyReport

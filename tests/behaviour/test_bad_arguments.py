@@ -17,8 +17,8 @@ def undo(context, **options):
 
 
 MISTAKES = [
-    (lambda c: c.run("a", int, retry_delay="5s"), "not a valid retry delay"),
-    (lambda c: c.run("a", int, StepSettings(retry_delay=5)), "retry_delay must be"),
+    (lambda c: c.run("a", int, retry_delay="soon"), "not a valid retry delay"),
+    (lambda c: c.run("a", int, StepSettings(retry_delay=5)), "retry_delay takes"),
     (lambda c: c.run("a", int, retries=-1), "retries must be"),
     (lambda c: c.run("a", int, timeout="soon"), "not a duration"),
     (lambda c: c.run("a", int, flow_control=FlowControl("a b", 1)), "not a valid flow-control key"),
@@ -60,7 +60,7 @@ def test_it_is_not_retried(site, mistake, words):
 
 
 def test_the_run_is_resumed_once_the_code_is_mended(site):
-    failed = site.run(one_step(site, Work(), retry_delay="5s"))
+    failed = site.run(one_step(site, Work(), retry_delay="soon"))
     one_step(site, Work("done"), retry_delay="5000")
 
     assert len(failed.failed_attempts) == 1

@@ -1,8 +1,9 @@
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 
-from workflow_app import NonRetryableError, RetryAfterError
+from workflow_app import Backoff, NonRetryableError, RetryAfterError, StepFailed
 
 from .helpers import ALWAYS, Work, one_step
 
@@ -117,3 +118,25 @@ def test_the_log_shows_the_failed_attempts_of_a_live_run(site):
     assert [(a.status, a.message, a.step) for a in log.failed_attempts] == [
         (500, "RuntimeError: out of order", "work")
     ] * 2
+
+
+@pytest.mark.parametrize("delay", ["30s", timedelta(seconds=30), Backoff("30s", factor=1)], ids=str)
+def test_a_delay_may_be_a_duration_or_a_backoff(site, delay):
+    work = Work(failures=2)
+    site.start(one_step(site, work), retry_delay=delay)
+    site.advance(59)
+    assert work.calls == 2
+    site.advance(1)
+    assert work.calls == 3
+
+
+@pytest.mark.parametrize(("retry_on", "calls"), [((KeyError, RuntimeError), 2), (KeyError, 1)])
+def test_an_exception_that_retry_on_lacks_is_the_steps_last(site, retry_on, calls):
+    work = Work(failures=1)
+
+    @site.serve
+    def flow(context):
+        with suppress(StepFailed):
+            context.run("work", work, retry_on=retry_on, catch_exhausted=True)
+
+    assert (site.run(flow).state, work.calls) == ("succeeded", calls)

@@ -49,7 +49,7 @@ def test_an_outage_longer_than_the_lease_repeats_no_step(mode, server, deploymen
     runs.results(*run_ids, *runs.start(Quick))
     assert len(desk.visits()) == 4
     for worker in workers:
-        pauses = re.findall(r"^The database failed; trying again in ([\d.]+) s", worker.output, re.MULTILINE)
+        pauses = re.findall(r"The database failed; trying again in ([\d.]+) s", worker.output)
         assert pauses[:3] == ["0.05", "0.10", "0.20"]
         assert "Traceback" not in worker.output
 
@@ -100,4 +100,4 @@ def test_a_worker_that_starts_before_its_database_waits_for_it(server, deploymen
     finally:
         start_again(server)
 
-    assert runs.results(*runs.start(Quick)) == [patient.pid]
+    assert runs.results(*runs.start(Quick)) == patient.worker_pids(1)

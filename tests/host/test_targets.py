@@ -111,20 +111,18 @@ def test_another_services_url_is_taken_as_it_is_and_has_no_defaults(site, url):
 
 
 @pytest.mark.parametrize(
-    "target", ["nmaed", "page", "/page/", "/missing/", "", "os.path", "no.such.Flow", ".Flow", View, None, 7]
+    "target", ["page", "/page/", "/missing/", "", "os.path", "no.such.Flow", ".Flow", View, None, 7]
 )
 def test_an_unknown_target_lists_the_known_workflows(site, target):
-    with pytest.raises(
-        UnknownWorkflow, match="Known workflows: again, named, per-tenant, shop:nested, tests"
-    ):
+    with pytest.raises(UnknownWorkflow, match="Known workflows: again, named, per-tenant, "):
         Client().trigger(target)
 
 
 @pytest.mark.parametrize(
     ("target", "advice"),
     [
-        (Unmounted, r"Unmounted has no URL.*Unmounted.as_view\(\)"),
-        (f"{__name__}.Unmounted", "Unmounted has no URL"),
+        (type("Local", (Unmounted,), {}), "No worker could find Local, which has no URL"),
+        ("nmaed", "Did you mean named"),
         (PerTenant, r"takes arguments.*reverse\(\)"),
         ("ftp://app.example/named/", "must start with http"),
     ],

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -6,7 +7,7 @@ from ..manual.pages import README, ROOT
 from ..manual.walk import Reader
 
 TYPED = """
-from workflow_app import WorkflowContext, WorkflowView
+from workflow_app import WorkflowContext, WorkflowView, job
 
 
 class Typed(WorkflowView):
@@ -16,6 +17,23 @@ class Typed(WorkflowView):
 
 
 Typed.trigger({}, retrys=1)
+
+
+@job(retries=1)
+def send(invoice: int, *, copy: bool = False) -> None: ...
+
+
+send.using(delay="1m").enqueue(7, copy=True)
+send.enqueue("seven")
+send.using(delay="1m").enqueue(7, copies=2)
+"""
+JOB = """
+from workflow_app import job
+
+
+@job
+def double(number):
+    return 2 * number
 """
 
 
@@ -39,6 +57,27 @@ def test_the_readme_works_from_the_wheel_and_mypy_knows_its_types(wheel, new_env
     assert 'Revealed type is "list[int]"' in report.replace("builtins.", "")
     assert 'Argument 2 to "sleep"' in report
     assert 'Unexpected keyword argument "retrys"' in report
+    assert report.count('"enqueue"') == 2
+    report = reader.shell(f"npx --yes pyright@1.1 --pythonpath {reader.programs}/python typed.py", 1)
+    wrong = [
+        number
+        for number, line in enumerate(TYPED.splitlines(), 1)
+        if re.search("None\\)|retrys|seven|copies", line)
+    ]
+    assert sorted({int(each) for each in re.findall(r"typed.py:(\d+):\d+ - error", report)}) == wrong, report
+
+
+def test_a_job_needs_only_the_app_and_a_worker(wheel, new_environment, tmp_path):
+    reader = Reader(tmp_path, new_environment(), wheel)
+    reader.shell(f"pip install -q {wheel} && django-admin startproject mysite .")
+    (tmp_path / "mysite" / "jobs.py").write_text(JOB)
+    reader.shell(
+        "echo 'INSTALLED_APPS += [\"workflow_app\"]' >> mysite/settings.py && python manage.py migrate"
+    )
+
+    reader.shell("python manage.py shell -c 'from mysite.jobs import double; double.enqueue(21)'")
+
+    assert ": succeeded after" in reader.shell("python manage.py workflow_worker --burst")
 
 
 def test_the_readme_works_from_a_git_url(new_environment, tmp_path):

@@ -119,7 +119,7 @@ class Actor(WorkflowView):
             return value
         if node.fatal:
             raise NonRetryableError("fatal")
-        raise Flaky(f"{wanted.retries - self.context.retried} retries left")
+        raise Flaky(f"{self.context.retries - self.context.retried} retries left")
 
     def _decline(self, place, atomic):
         raise CardDeclined(json.dumps(self._execute(place, atomic, self.program.settings.over(DEFAULTS))))
@@ -127,10 +127,12 @@ class Actor(WorkflowView):
     def _execute(self, place, atomic, wanted):
         """No two executions return the same, so it shows which of them a run went on with."""
         context, journal = self.context, self.journal
-        applied = StepSettings(context.flow_control, context.retries, context.retry_delay)
+        applied = StepSettings(
+            context.flow_control, context.retries - context._request.lost, context.retry_delay
+        )
         wanted = StepSettings(wanted.flow_controls[:1], wanted.retries, wanted.retry_delay)
         journal.expect(applied == wanted, f"{place} wants {wanted}, but executed under {applied}")
-        journal.expect(context.retried <= wanted.retries, f"{place} was retried too often")
+        journal.expect(context.retried <= context.retries, f"{place} was retried too often")
         key = context.idempotency_key
         journal.expect(journal.idempotency_keys.setdefault(place, key) == key, f"{place} changed its key")
         for earlier, result in self.results.items():

@@ -1,5 +1,7 @@
 from datetime import datetime, timedelta
+from unittest import mock
 
+import django
 import pytest
 from asgiref.sync import async_to_sync
 from django.core import checks
@@ -7,11 +9,21 @@ from django.db import transaction
 from django.utils import timezone, translation
 
 from tests.management.commandline import manage
-from workflow_app import Client, Middleware, NonRetryableError, RunCanceled, Schedule, UnsupportedFeature
+from workflow_app import (
+    Client,
+    Middleware,
+    NonRetryableError,
+    RetryAfterError,
+    RunCanceled,
+    Schedule,
+    UnsupportedFeature,
+    current_context,
+)
 from workflow_app.models import EngineRun, WorkflowRun
 from workflow_app.tasks import WorkflowBackend
 from workflow_app.tasks.api import InvalidTask, TaskResultDoesNotExist, signals, task, task_backends
 
+from . import declared
 from .declared import calls, double, echo, flaky, language, misbehave, plain
 
 BACKEND = "workflow_app.tasks.WorkflowBackend"
@@ -246,3 +258,30 @@ def test_qstash_is_refused(qstash):
     with pytest.raises(UnsupportedFeature, match=r"does not support django\.tasks"):
         echo.enqueue()
     assert (len(problems()), qstash.requests) == (2, [])
+
+
+@pytest.mark.skipif(django.VERSION[:2] == (6, 0), reason="its decorator passes no keywords on")
+def test_the_decorator_takes_a_jobs_options(site, monkeypatch):
+    def flaky(error):
+        attempts.append(current_context().retried)
+        raise {"os": OSError, "value": ValueError}[error]
+
+    attempts, began, flaky.__qualname__ = [], site.now, "flaky"
+    flaky = task(retry_on=OSError, retry_delay="1m", timeout="1m")(flaky)
+    monkeypatch.setitem(globals(), "flaky", flaky)
+
+    site.finish(flaky.enqueue("value").id)
+    site.finish(flaky.using(priority=1).enqueue("os").id)
+
+    assert (attempts, site.now - began) == ([0, 0, 1, 2, 3], 180)
+    with pytest.raises(InvalidTask, match="with its unit"):
+        task(retry_delay=30)(flaky.func)
+
+
+@pytest.mark.parametrize(("error", "attempts"), [(RetryAfterError("Busy.", "30s"), 4), (OSError(), 1)])
+def test_a_default_task_is_retried_only_if_it_asks(site, error, attempts):
+    with mock.patch.object(declared, "calls", mock.Mock(**{"append.side_effect": error})):
+        result = declared.misbehave.enqueue("exit")
+        site.finish(result.id)
+    result.refresh()
+    assert result.attempts == attempts

@@ -126,7 +126,7 @@ def test_a_worker_that_freezes_holding_a_key_does_not_keep_it(deployment, runs, 
     limited = {"flow_control": FlowControl("slot", parallelism=1)}
     runs.results(*runs.start(Quick, 1, limited))
     # With a deadline, the run ends in a transaction of several round trips.
-    run_ids = [OneStep.trigger(limited, run_timeout="1h")]
+    run_ids = runs.start(OneStep, 1, {**limited, "run_timeout": "1h"})
     runs.visitors(1)
     with transaction.atomic():
         EngineKey.objects.select_for_update().get()

@@ -1,5 +1,6 @@
 """Two workers and a client on a PostgreSQL that its owner has tuned."""
 
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -55,7 +56,10 @@ def tuned(tuning, deploy, database):
 def no_complaints(tuned):
     before = {worker: worker.output for worker in tuned.processes}
     yield
-    assert [worker.output.removeprefix(output) for worker, output in before.items()] == ["", ""]
+    lines = [line for worker, old in before.items() for line in worker.output.removeprefix(old).splitlines()]
+    assert [
+        line for line in lines if not re.search("succeeded after|(Queues|Workflows|the code): ", line)
+    ] == []
 
 
 @contextmanager

@@ -183,6 +183,7 @@ def test_workers_that_cannot_start_are_tried_again_with_backoff(deployment, runs
     deployment.settings["ROOT_URLCONF"] = "edited"
     supervisor = deployment.start("workflow_worker", "--processes", 1)
     assert "A bad deploy" in deployment.manage("workflow_worker", "--processes", 1, "--burst", status=1)
+    assert "A bad deploy" in deployment.manage("workflow_worker", status=1)
 
     supervisor.says("could not run", 2)
     source.write_text("from tests.workers.project.urls import urlpatterns")

@@ -94,9 +94,14 @@ class Client:
             StartRun(RunAddress(each, url), body, options, has_new_id=has_new_ids)
             for each, body in zip(ids, bodies, strict=True)
         ]
-        from .sending import start_runs  # it needs the models too, and a proxy would slow each trigger
+        from .sending import (  # it needs the models too, and a proxy would slow each trigger
+            start_runs,
+            work_if_eager,
+        )
 
-        return [*start_runs(starts, progress)]
+        started = start_runs(starts, progress)
+        work_if_eager()
+        return [*started]
 
     def notify(
         self,

@@ -56,6 +56,8 @@ class Definition:
             for option in schedule.options:
                 if option in _OF_ONE_RUN:
                     raise ValueError(f"{option}= is about a single run. Leave it out.")
+            if isinstance(schedule.options.get("expires"), datetime):
+                raise ValueError("expires= takes a duration here, since it is for every run.")
             require_ticks(ticks)
             if schedule.overlap == "queue":
                 Feature.QUEUED_TICKS.require()
@@ -150,14 +152,15 @@ def declared(*, strict: bool = False) -> dict[str, Definition]:
 
 
 def declarations() -> Iterator[tuple[Endpoint, Definition | Exception]]:
-    """Each schedule in the URLconf's workflows, or what is wrong with it."""
-    classes, names = set(), set()
+    """Each schedule in the project's code, or what is wrong with it."""
+    classes, names = set[type](), set[str]()
     for endpoint in targets.endpoints():
         schedules = endpoint.initkwargs.get("schedules")
         if schedules is None:
             # A class that has two URLs ticks at the first.
-            schedules = () if endpoint.view_class in classes else endpoint.view_class.schedules
-            classes.add(endpoint.view_class)
+            view = endpoint.view_class(**endpoint.initkwargs)
+            schedules = () if endpoint.view_class in classes else view.schedules
+            classes.update(() if targets.is_task(endpoint.path or "") else [endpoint.view_class])
         if not isinstance(schedules, list | tuple):
             yield endpoint, ValueError(f"schedules must be a list, not {type(schedules).__name__}.")
             continue

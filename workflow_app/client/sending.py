@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from django.db import connections
 from django.db.models import QuerySet
+from django.utils.module_loading import import_string
 
 from ..conf import MEGABYTE, conf
 from ..exceptions import BrokerError, RunIdTaken
@@ -21,6 +22,7 @@ from ..execution.broker import OutcomeUnknown, PartlyPublished, Published, broke
 from ..execution.listings import EventOutcome, Woken
 from ..host import clock, database
 from ..host.database import after_commit, connection, in_callers_transaction, writing
+from ..host.stopping import is_delivering
 from ..host.targets import workflow_name
 from ..models import OutboxItem
 from ..protocol.commands import Notify, StartRun
@@ -69,6 +71,13 @@ def start_runs(starts: list[StartRun], progress: Callable[[int], object] | None)
         )
         raise RunIdTaken(f"{taken[0]} Give each workflow's ids a prefix of their own.{rest}")
     return run_ids
+
+
+def work_if_eager() -> bool:
+    """What a step triggers is left to the trigger that is already at work."""
+    if is_eager := conf.EAGER and not is_delivering.get():
+        import_string("workflow_app.testing.eager.work_off")()
+    return is_eager
 
 
 def _publish(ids: list[RunId], left: int, batch: list[StartRun]) -> list[Published]:

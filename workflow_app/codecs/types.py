@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import datetime
 from decimal import Decimal
@@ -30,7 +31,20 @@ _TELL_APART = "Give each class of the union a Literal field that tells them apar
 Schema = dict[str, Any]
 
 
-class DeclaredType:
+class Codec(ABC):
+    """How the values of one declaration become JSON and come back. ``what`` names the value in an error."""
+
+    @abstractmethod
+    def write(self, value: object, what: str, encode: Callable[[object], str]) -> str: ...
+
+    @abstractmethod
+    def read(self, data: str | bytes | None, what: str) -> Any: ...
+
+    def receive(self, data: str | bytes | None, what: str) -> Any:
+        return self.read(data, what)
+
+
+class DeclaredType(Codec):
     def __init__(self, declared: Any) -> None:
         is_class = isinstance(declared, type) and not hasattr(declared, "__args__")
         self._name = declared.__name__ if is_class else repr(declared)
@@ -143,7 +157,9 @@ class DeclaredType:
         return WrongType(f"{what} does not fit {self._name}. {problem}.")
 
 
-def of(declared: Any) -> DeclaredType:
+def of(declared: Any) -> Codec:
+    if isinstance(declared, Codec):
+        return declared
     try:
         hash(declared)
     except TypeError:  # as Annotated[...] may be

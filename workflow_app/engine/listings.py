@@ -15,7 +15,7 @@ from ..exceptions import ProtocolError
 from ..execution import listings
 from ..execution.broker import broker_class
 from ..execution.listings import FailedRun, FlowKey, Queue, RunFilter, RunLog, StepLog, Waiter, moment
-from ..host import clock, targets
+from ..host import clock, declarations, targets
 from ..host.sql import SQL
 from ..models import EngineBacklog, EngineEntry, EngineKey, EngineLine, EngineMessage, EngineRun
 from ..models.engine import live_workers
@@ -96,7 +96,12 @@ def successors(run_ids: Sequence[str]) -> dict[str, str]:
 def at_urls(urls: Sequence[str]) -> Q:
     # A run of this project's may have started under another BASE_URL.
     paths = [targets.local_path(url) for url in urls] if broker_class().is_local else []
-    return Q(url__in=urls) | Q(path__in=[path for path in paths if path])
+    known = [path for path in paths if path]
+    # Or before its view gained or lost its URL
+    views = [each.view_class for each in map(targets.endpoint_at, known) if each and not each.initkwargs]
+    names = {name for view in views for name in (declarations.name_of(view), declarations.dotted_path(view))}
+    lost = names if any(path.startswith(targets.NAMED) for path in known) else ()
+    return Q(url__in=urls) | Q(path__in=[*known, *map(targets.named_path, names)]) | Q(view__in=lost)
 
 
 def has_label(label: str) -> Q:
@@ -211,7 +216,7 @@ def _log(stored: StoredRun) -> RunLog:
         ended_at=moment(int((run.ended_at or 0) * 1000)),
         result=values.decode(run.result),
         stored_result=run.result,
-        error=listings.run_error(last_answer(run), attempts) if run.state == RunState.FAILED else None,
+        error=listings.run_error(last_answer(run), attempts) if run.failure else None,
         steps=list(map(_step_log, stored.steps())),
         failed_attempts=attempts,
         parent_id=stored.parent.run_id if stored.parent else None,

@@ -18,14 +18,26 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# The context of the current delivery, for around_step(). It is None without middleware.
+# That of the current delivery
 _context: ContextVar["WorkflowContext | None"] = ContextVar("context", default=None)
+
+
+def current_context() -> "WorkflowContext | None":
+    """The context of the step, job or task that is executing, from any depth of its code."""
+    context = _context.get()
+    return context if context and context._runner.step_name is not None else None
 
 
 def delivery(context: "WorkflowContext", function: Callable[[], T]) -> T:
     """If the function returns a ``Fail``, the middleware sees its error as an exception."""
-    if not (middleware := installed()):
-        return function()
+    outside = _context.set(context)
+    try:
+        return _with_middleware(context, function) if installed() else function()
+    finally:
+        _context.reset(outside)
+
+
+def _with_middleware(context: "WorkflowContext", function: Callable[[], T]) -> T:
     failures: list[Fail] = []
 
     def raising() -> T:
@@ -35,20 +47,17 @@ def delivery(context: "WorkflowContext", function: Callable[[], T]) -> T:
         return result
 
     carried = read_carried(context._request.headers)
-    hooks = [partial(each.around_delivery, context, carried.get(key_of(each), {})) for each in middleware]
-    outside = _context.set(context)
+    hooks = [partial(each.around_delivery, context, carried.get(key_of(each), {})) for each in installed()]
     try:
         return _inside(hooks, raising)
     except BaseException as error:
         if not failures:
             raise
         return cast(T, replace(failures.pop(), error=error))
-    finally:
-        _context.reset(outside)
 
 
 def step(name: str, function: Callable[[], T]) -> T:
-    if context := _context.get():
+    if installed() and (context := _context.get()):
         return _inside([partial(each.around_step, context, name) for each in installed()], function)
     return function()
 

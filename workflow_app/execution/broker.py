@@ -207,6 +207,8 @@ class Feature(Enum):
     DEBOUNCE = "debouncing", "Trigger with a delay and a run_id, and read the newest data in a step."
     UNIQUE_FOR = "unique_for", "Keep the ids that you have handled in a table of your own."
     RUN_TIMEOUT = "run_timeout", "Give the run's waits and calls timeouts of their own."
+    EXPIRES = "expires", "Pass the moment in the payload, and let the run compare it in a step."
+    EXPIRES_AT = EXPIRES
     EVENT_KEYS = "idempotency keys on events", "Give each wait an event id of its own."
     RERUN = "rerunning from a step", "Resume or restart a failed run, or trigger a new one."
     INTERVALS = "schedules with every", "Give a cron expression."
@@ -215,7 +217,7 @@ class Feature(Enum):
         "Tick on every day that could match, and check context.scheduled_for.",
     )
     QUEUED_TICKS = "schedules that queue their ticks", "Let them skip or allow an overlap."
-    TASKS = "django.tasks", "Write the task as a workflow of one step."
+    TASKS = "django.tasks", "Declare the function with @job."
 
     def __init__(self, wording: str, way_round: str, broker: str = EMBEDDED) -> None:
         self.wording = wording

@@ -18,7 +18,7 @@ from django.utils.datastructures import CaseInsensitiveMapping
 
 from ..codecs.encryption import open_headers
 from ..exceptions import UsageError
-from ..host.targets import Target
+from ..host.targets import Enqueueable, Target
 from ..protocol import headers as h
 from ..protocol.durations import Duration, Moment
 from ..protocol.generics import Payload, Unpack
@@ -26,6 +26,7 @@ from ..protocol.history import CALL, RUN, SLEEP_FOR, WAIT, WAIT_FOR_WEBHOOK
 from ..protocol.names import Key, check_step_name
 from ..protocol.options import ChildOptions
 from ..protocol.requests import Request
+from ..protocol.retries import RetryDelay
 from ..protocol.schedules import SCHEDULED_FOR, scheduled_for
 from ..protocol.settings import FlowControl, Limits, StepSettings
 from ..protocol.values import printable
@@ -131,13 +132,14 @@ class WorkflowContext(Generic[Payload]):
 
     @property
     def retries(self) -> int | None:
-        """The retries that the broker allows this delivery."""
-        return self._request.configuration.retries
+        """The retries that the broker allows this delivery. At the last attempt, it equals ``retried``."""
+        retries = self._request.configuration.retries
+        return retries and retries + self._request.lost
 
     @property
     def retry_delay(self) -> str | None:
         """The retry delay that the broker applies to this delivery."""
-        return self._request.configuration.retry_delay
+        return self._request.configuration.delay_expression
 
     @property
     def idempotency_key(self) -> str:
@@ -252,7 +254,7 @@ class WorkflowContext(Generic[Payload]):
         body: Any = None,
         headers: Mapping[str, str] | None = None,
         retries: int = 0,
-        retry_delay: str | None = None,
+        retry_delay: RetryDelay | None = None,
         timeout: Duration | None = None,
         flow_control: Limits | None = None,
     ) -> CallResult:
@@ -308,7 +310,7 @@ class WorkflowContext(Generic[Payload]):
     def invoke(
         self,
         name: str,
-        target: "type[WorkflowView[P, Any]] | str",
+        target: "type[WorkflowView[P, Any]] | Enqueueable | str",
         payload: P | None = None,
         *,
         run_id: Key | None = None,
@@ -319,7 +321,7 @@ class WorkflowContext(Generic[Payload]):
     def invoke(
         self,
         name: str,
-        target: "type[WorkflowView[P, Any]] | str",
+        target: "type[WorkflowView[P, Any]] | Enqueueable | str",
         payload: P | None = None,
         *,
         run_id: Key | None = None,
@@ -343,7 +345,7 @@ class WorkflowContext(Generic[Payload]):
     def map(
         self,
         name: str,
-        target: "type[WorkflowView[P, Any]] | str",
+        target: "type[WorkflowView[P, Any]] | Enqueueable | str",
         payloads: Iterable[P],
         *,
         parallelism: int | None = None,
@@ -354,7 +356,7 @@ class WorkflowContext(Generic[Payload]):
     def map(
         self,
         name: str,
-        target: "type[WorkflowView[P, Any]] | str",
+        target: "type[WorkflowView[P, Any]] | Enqueueable | str",
         payloads: Iterable[P],
         *,
         parallelism: int | None = None,

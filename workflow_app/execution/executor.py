@@ -470,6 +470,7 @@ class Executor(Runner):
             # A broker that lacks step settings would go on retrying by the run's limit.
             retries = step.settings.retries
             spent = retries is not None and request.retried >= retries and not request.marker
+            spent |= isinstance(step, Run) and step.rules_out_retry(type(error))
             self._stop(Fail(error, step.name, final=spent))
         finally:
             self._executing, report.duration = None, max(clock.now() - began, 0.0)

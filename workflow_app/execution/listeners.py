@@ -11,6 +11,7 @@ from django.dispatch import Signal
 from ..codecs import chain, encryption
 from ..codecs.encryption import reveal
 from ..exceptions import DivergenceError, WorkflowError
+from ..host import clock
 from ..host.database import NotAttempted
 from ..host.targets import is_task, workflow_name
 from ..middleware import installed
@@ -181,8 +182,15 @@ def _prospect(report: DeliveryReport) -> str:
         return f"attempt {request.attempt}, the last"
     is_known = settings.retries is not None and (request.reports_limit or request.marker)
     total = f" of {(settings.retries or 0) + request.lost + 1}" if is_known else ""
-    delay = retry_delay(answer, request.retried, settings.retry_delay, report.ended_at or report.started_at)
+    delay = next_delay(report)
     return f"attempt {request.attempt}{total}, next in {spell(round(delay) if delay > 10 else delay)}"
+
+
+def next_delay(report: DeliveryReport) -> float:
+    """Seconds from a failed attempt to the next, as its broker reckons them."""
+    request, now = report.request, report.ended_at or report.started_at
+    run_id = request.run.run_id * (request.reports_limit and clock.is_real())
+    return retry_delay(report.answer, request.retried, request.configuration.delay_expression, now, run_id)
 
 
 def _name(run: RunAddress) -> str:

@@ -1,35 +1,49 @@
-"""Finds this project's workflows in the URLconf, and turns a target into a URL."""
+"""Finds this project's workflows, and turns a target into a URL."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from difflib import get_close_matches
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 from django.conf import settings
-from django.urls import Resolver404, URLResolver, get_resolver, get_script_prefix
+from django.urls import NoReverseMatch, Resolver404, URLResolver, get_resolver, get_script_prefix, reverse
 from django.utils import translation
 from django.utils.encoding import iri_to_uri
 from django.utils.module_loading import import_string
 from django.utils.regex_helper import normalize
 
-from ..conf import conf
+from ..conf import QSTASH, conf
 from ..exceptions import UnknownWorkflow
 from ..protocol.names import check_url
 from ..protocol.options import RunOptions
+from . import declarations
+from .declarations import is_view
 
-# A WorkflowView subclass, its URL name, its dotted path, its path in the URLconf, or a full URL.
-# A task's dotted path is one too.
-Target = type[Any] | str
 
-# Tasks have paths, so that they are runs like any other. But no URLconf serves these.
-TASKS = "/.tasks/"
+class Enqueueable(Protocol):
+    """A job or a task."""
+
+    @property
+    def enqueue(self) -> Any: ...
+
+
+# A WorkflowView subclass, a job or a task; its name or dotted path; a path in the URLconf; or a full URL
+Target = type[Any] | Enqueueable | str
+
+# What has no URL has a path all the same, so that its runs are like any other. But no URLconf serves these.
+TASKS, NAMED = "/.tasks/", "/.workflows/"
+LISTED_NAMES = 20
+
+# The paths that live runs have and the URLconf may have lost, with the names of their views
+_former_paths: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A ``WorkflowView`` as the URLconf mounts it. ``path`` is ``None`` if its pattern takes arguments."""
+    """A ``WorkflowView`` at its path, which is ``None`` if its pattern takes arguments."""
 
     view_class: type[Any]
     initkwargs: dict[str, Any]
@@ -39,26 +53,73 @@ class Endpoint:
     kwargs: dict[str, Any]
 
     @property
-    def dotted_path(self) -> str:
-        return f"{self.view_class.__module__}.{self.view_class.__qualname__}"
+    def declared(self) -> Any:
+        return self.initkwargs.get("job", self.view_class)
 
     @property
+    def dotted_path(self) -> str:
+        return self.initkwargs.get("task_name") or declarations.dotted_path(self.declared)
+
+    @cached_property
     def name(self) -> str:
-        return self.url_name or self.dotted_path
+        return declarations.own_name(self.declared) or self.url_name or self.dotted_path
+
+    @cached_property
+    def view_name(self) -> str | None:
+        """Under which its runs can go on if it loses its URL."""
+        is_alike = self.initkwargs or self.args or self.kwargs or (self.path or "").startswith(NAMED)
+        return None if is_alike else declarations.name_of(self.view_class)
 
     def attribute(self, name: str) -> Any:
         return self.initkwargs.get(name, getattr(self.view_class, name))
 
 
 def endpoints() -> list[Endpoint]:
-    return _endpoints(get_resolver()) if _has_urls() else []
+    """Those with a URL, and then the jobs, the tasks and the views that set ``workflow_name``."""
+    mounted, found = _mounted(), declarations.discover()
+    classes = {each.view_class for each in mounted}
+    named = [_endpoint_of(each) for each in list(declarations.registered.values()) if each not in classes]
+    tasks = [_task_endpoint(each.module_path) for each in found.declared if not is_view(each)]
+    return [*mounted, *named, *filter(None, tasks)]
 
 
-def endpoint_at(path: str) -> Endpoint | None:
-    """The workflow that serves a path of this project. A query is ignored."""
+def unlisted() -> list[Endpoint]:
+    """The apps' other views. They can be triggered too, but may as well be bases, or retired."""
+    listed = {each.view_class for each in endpoints()}
+    return [
+        _endpoint_of(each)
+        for each in declarations.discover().declared
+        if is_view(each) and each not in listed
+    ]
+
+
+def names() -> list[str]:
+    return sorted({each.name for each in (*endpoints(), *unlisted())})
+
+
+def endpoint_at(path: str, view_name: str | None = None) -> Endpoint | None:
+    """The workflow that serves a path of this project. A query is ignored. A run gives its ``view_name``."""
     if name := task_name(path):
         return _task_endpoint(name)
-    return _endpoint_at(get_resolver(), path.partition("?")[0]) if _has_urls() else None
+    path = path.partition("?")[0]
+    if path.startswith(NAMED):
+        return named(unquote(path.removeprefix(NAMED).rstrip("/")))
+    if found := _endpoint_at(get_resolver(), path) if _has_urls() else None:
+        return named(found.kwargs["name"]) if found.attribute("is_gateway") else found
+    if view_name:
+        _former_paths[path] = view_name
+    return named(_former_paths[path]) if path in _former_paths else None
+
+
+def named(name: str) -> Endpoint | None:
+    """By its dotted path, or its ``workflow_name``."""
+    with suppress(LookupError):
+        return _named(name, get_resolver() if _has_urls() else None, declarations.version)
+    return None
+
+
+def named_path(name: str) -> str:
+    return iri_to_uri(f"{NAMED}{name}/")
 
 
 @lru_cache(maxsize=4096)
@@ -107,14 +168,29 @@ def bare_url(url: str) -> str:
 
 def resolve(target: Target) -> tuple[str, RunOptions]:
     """The URL that a run of ``target`` is delivered to, and the workflow's defaults for its runs."""
+    if job := getattr(target, "view_initkwargs", {}).get("job"):
+        return url_of(named_path(job.name)), target.run_defaults()  # type: ignore[union-attr]
     if isinstance(target, str) and "://" in target:
         url = iri_to_uri(check_url(target))
     elif isinstance(target, str) and target.startswith("/") and (found := _without_prefix(target)):
-        url = conf.base_url + found
+        url = url_of(found)
     else:
-        url = conf.base_url + _path_of(target)
+        url = url_of(_path_of(target))
     endpoint = _local_endpoint(url)
     return url, endpoint.view_class(**endpoint.initkwargs).run_defaults() if endpoint else RunOptions()
+
+
+def url_of(path: str) -> str:
+    if path.startswith(NAMED) and conf.broker == QSTASH:
+        name = unquote(path.removeprefix(NAMED).rstrip("/"))
+        try:
+            path = "/" + reverse("workflow_app:named", args=[name]).removeprefix(get_script_prefix())
+        except NoReverseMatch:
+            raise UnknownWorkflow(
+                f"QStash cannot reach {name}, which has no URL. Add this to urlpatterns: "
+                'path("workflow/", include("workflow_app.urls")).'
+            ) from None
+    return conf.base_url + path
 
 
 def _local_endpoint(url: str) -> Endpoint | None:
@@ -132,7 +208,8 @@ def _without_prefix(path: str) -> str | None:
 
 
 def _named_by(target: Target) -> list[Endpoint]:
-    return [each for each in endpoints() if target in (each.name, each.view_class, each.dotted_path)]
+    known = endpoints() if isinstance(target, str) else _mounted()
+    return [x for x in known if target in (x.name, x.url_name or x.name, x.view_class, x.dotted_path)]
 
 
 def _path_of(target: Target) -> str:
@@ -140,32 +217,59 @@ def _path_of(target: Target) -> str:
     if not (found := _named_by(target)) and isinstance(target, str):
         with suppress(ImportError, TypeError, ValueError):
             imported = import_string(target)
-    if not found and hasattr(imported, "enqueue") and hasattr(imported, "module_path"):
+    if not found and declarations.is_task(imported):
         return task_path(imported.module_path)
-    found = found or [each for each in endpoints() if each.view_class is imported]
+    found = found or [each for each in _mounted() if each.view_class is imported]
     for endpoint in found:
         if endpoint.path is not None:
             return endpoint.path
     if found:
         raise UnknownWorkflow(f"The URL of {found[0].name} takes arguments. Give its path, from reverse().")
-    if _is_workflow(imported):
-        name = imported.__name__
+    if is_view(imported) or hasattr(imported, "view_initkwargs"):
+        if declarations.find(name := declarations.name_of(imported)) is imported:
+            return named_path(name)
         raise UnknownWorkflow(
-            f"{name} has no URL. Add it to urlpatterns: "
-            f'path("workflows/{name.lower()}/", {name}.as_view(), name="{name.lower()}").'
+            f"No worker could find {imported.__name__}, which has no URL. "
+            "Define it at the top of a module, with a method workflow()."
         )
-    names = ", ".join(sorted({endpoint.name for endpoint in endpoints()}))
-    hint = f"Known workflows: {names}." if names else "There is none: add a WorkflowView to urlpatterns."
-    raise UnknownWorkflow(f"{target!r:.200} is not a workflow. {hint}")
+    raise UnknownWorkflow(f"{target!r:.200} is not a workflow. {_hint(str(target))}")
+
+
+def _hint(unknown: str) -> str:
+    if not (known := names()):
+        return "There is none: declare a @job, or add a WorkflowView to urlpatterns."
+    last_part = unknown.rpartition(".")[2].lower()
+    close = get_close_matches(last_part, {name.rpartition(".")[2].lower() for name in known}, 5, 0.7)
+    if close := [name for name in known if name.rpartition(".")[2].lower() in close]:
+        return f"Did you mean {' or '.join(close[:LISTED_NAMES])}?"
+    more = f", and {len(known) - LISTED_NAMES} more" if len(known) > LISTED_NAMES else ""
+    return f"Known workflows: {', '.join(known[:LISTED_NAMES])}{more}."
 
 
 def _has_urls() -> bool:
     return bool(getattr(settings, "ROOT_URLCONF", None))
 
 
-def _is_workflow(view_class: object) -> bool:
-    # Recognized by a method, since this module cannot import the views, which import it.
-    return isinstance(view_class, type) and hasattr(view_class, "run_defaults")
+def _mounted() -> Sequence[Endpoint]:
+    return _endpoints(get_resolver()) if _has_urls() else ()
+
+
+@lru_cache(maxsize=4096)
+def _named(name: str, *_: object) -> Endpoint:
+    """It raises, since a miss must not be cached."""
+    if (declared := declarations.find(name)) is None:
+        raise LookupError
+    mounted = (
+        each for each in _mounted() if each.view_class is declared and each.path and not each.initkwargs
+    )
+    return next(mounted, None) or _endpoint_of(declared)
+
+
+def _endpoint_of(declared: Any) -> Endpoint:
+    view_class, initkwargs = (
+        (declared, {}) if is_view(declared) else (declared.view_class, declared.view_initkwargs)
+    )
+    return Endpoint(view_class, initkwargs, None, named_path(declarations.name_of(declared)), (), {})
 
 
 @lru_cache(maxsize=4096)
@@ -185,7 +289,7 @@ def _endpoint_at(resolver: URLResolver, path: str) -> Endpoint | None:
     except Resolver404:
         return None
     view: Any = match.func
-    if not _is_workflow(getattr(view, "view_class", None)):
+    if not is_view(getattr(view, "view_class", None)):
         return None
     url_name = match.view_name if match.url_name else None
     return Endpoint(view.view_class, view.view_initkwargs, url_name, path, match.args, match.kwargs)
@@ -204,7 +308,7 @@ def _walk(resolver: URLResolver, namespace: str, prefix: str) -> Iterator[Endpoi
         if isinstance(pattern, URLResolver):
             inner = f"{namespace}{pattern.namespace}:" if pattern.namespace else namespace
             yield from _walk(pattern, inner, regex)
-        elif _is_workflow(getattr(view, "view_class", None)):
+        elif is_view(getattr(view, "view_class", None)) and not view.view_class.is_gateway:
             url_name = namespace + pattern.name if pattern.name else None
             # Unlike reverse(), this needs no name and adds no script prefix.
             paths = ("/" + iri_to_uri(text) for text, arguments in normalize(regex) if not arguments)

@@ -195,6 +195,8 @@ class Migration(migrations.Migration):
                 fields=["owner", "key"], condition=Q(key__isnull=False), name="workflow_event_key"
             ),
         ),
+        migrations.AddField("enginerun", "expires", models.FloatField(null=True)),
+        migrations.AddField("enginerun", "view", models.TextField(null=True)),
         migrations.RenameField("enginekey", "window_start", "last_start"),
         migrations.AddField("enginekey", "starts", workflow_app.models.base.JSONText(null=True)),
         migrations.AddField("enginekey", "reserved", workflow_app.models.base.JSONText(null=True)),

@@ -72,6 +72,10 @@ class EngineRun(EngineModel):
     # The seconds within which it must end, and when they are over
     timeout = models.FloatField(null=True)
     deadline = models.FloatField(null=True)
+    # When it is canceled, unless it has begun
+    expires = models.FloatField(null=True)
+    # The name of the view at its path, in case that loses its URL
+    view = models.TextField(null=True)
     exclusive_key = models.CharField(max_length=255, null=True)
     # While either is set, its deliveries and calls are parked.
     awaits_key = models.BooleanField(null=True)

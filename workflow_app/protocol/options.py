@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 from ..exceptions import InvalidValue
@@ -10,6 +11,7 @@ from .durations import Duration, Moment, to_seconds, to_timestamp
 from .errors import BadArgument, UnknownOption
 from .messages import AT_ONCE, Timing
 from .names import Key, check_labels, check_text_key, check_token
+from .retries import RetryDelay
 from .settings import NO_SETTINGS, Limits, StepSettings
 
 
@@ -46,7 +48,7 @@ class SettingOptions(TypedDict, total=False):
 
     flow_control: Limits | None
     retries: int | None
-    retry_delay: str | None
+    retry_delay: RetryDelay | None
     queue: str | None
     priority: int | None
 
@@ -65,6 +67,7 @@ class ChildOptions(ViewOptions, total=False):
 
 class ScheduleOptions(ChildOptions, total=False):
     delay: Duration | None
+    expires: Duration | datetime | None
 
 
 class StartOptions(ScheduleOptions, total=False):
@@ -97,6 +100,9 @@ class RunOptions:
     # Seconds from when the run is due to start: for which its id stays taken, and within which it must end
     unique_for: float | None = None
     run_timeout: float | None = None
+    # It is canceled if it has not begun so many seconds after it is due, or else by that moment.
+    expires: float | None = None
+    expires_at: float | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any], accepted: type) -> "RunOptions":
@@ -116,6 +122,7 @@ class RunOptions:
             raise BadArgument(f"exclusive= takes an Exclusive(key), not {exclusive!r:.80}.")
         if debounce and timing:
             raise BadArgument("A debounced run starts when its key is quiet. Leave out delay or not_before.")
+        is_moment = isinstance(expires := given.get("expires"), datetime)
         return cls(
             settings=StepSettings(**{name: given.get(name) for name in SettingOptions.__annotations__}),
             headers=check_run_headers(given.get("headers")),
@@ -126,11 +133,16 @@ class RunOptions:
             exclusive=exclusive,
             unique_for=_length(given.get("unique_for"), "unique_for"),
             run_timeout=_length(given.get("run_timeout"), "run_timeout"),
+            expires=None if is_moment else _length(expires, "expires"),
+            expires_at=to_timestamp(given["expires"]) if is_moment else None,
         )
 
     @property
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value}
+
+    def expiry(self, due: float) -> float | None:
+        return self.expires_at or (self.expires and due + self.expires)
 
     def over(self, defaults: "RunOptions") -> "RunOptions":
         return replace(defaults, **{**self.given, "settings": self.settings.over(defaults.settings)})

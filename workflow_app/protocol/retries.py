@@ -2,9 +2,12 @@
 
 import ast
 import math
+import random
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from email.utils import parsedate_to_datetime
 from functools import lru_cache, partial
 
@@ -12,7 +15,7 @@ from simpleeval import SimpleEval
 
 from . import headers as h
 from .answers import Answer
-from .durations import to_seconds
+from .durations import Duration, to_seconds
 from .errors import BadArgument
 
 DEFAULT_RETRIES = 3
@@ -23,14 +26,70 @@ MAX_LENGTH = 256
 _HINTS = (h.RETRY_AFTER, "x-ratelimit-reset", "x-ratelimit-reset-requests", "x-ratelimit-reset-tokens")
 
 
-def retry_delay(answer: Answer, retried: int, expression: str | None, now: float) -> float:
-    """Seconds until the next attempt. ``retried`` counts the retries before the one that failed."""
+# It changes no value, so QStash goes without jitter, and the engine knows it for a backoff that wants some.
+_JITTER = ") * 1.000"
+_HAS_UNIT = re.compile(r"(?:[\d.]+ *[a-z]{1,2} *)+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Backoff:
+    """Delays that grow from ``first`` to ``max``. Jitter shortens each by up to half."""
+
+    first: Duration
+    _: KW_ONLY
+    max: Duration = "1h"
+    factor: float = 2
+    jitter: bool = True
+
+    def __post_init__(self) -> None:
+        if not 0.001 <= to_seconds(self.first) <= to_seconds(self.max) <= MAX_DELAY:
+            raise BadArgument(
+                f"A Backoff must grow, from 1 ms to a day at most, not from {self.first} to {self.max}."
+            )
+        if isinstance(self.factor, bool) or not (
+            isinstance(self.factor, int | float) and 1 <= self.factor <= 1000
+        ):
+            raise BadArgument(f"A Backoff's factor must be from 1 to 1,000, not {self.factor!r:.80}.")
+
+
+RetryDelay = str | timedelta | Backoff
+
+
+def as_expression(delay: object) -> str | None:
+    """Text that is only a number is an expression already, and so stays milliseconds."""
+    if isinstance(delay, Backoff):
+        grown = f"{_milliseconds(delay.first)} * pow({delay.factor:g}, retried)"
+        return f"min({grown}, {_milliseconds(delay.max)}{_JITTER if delay.jitter else ')'}"
+    if isinstance(delay, timedelta) or (isinstance(delay, str) and _HAS_UNIT.fullmatch(delay.strip())):
+        return str(_milliseconds(delay))
+    if not isinstance(delay, str):
+        raise BadArgument(
+            f"retry_delay takes a duration with its unit, like '30s', or a Backoff, not {delay!r:.80}."
+        )
+    if expression := delay.strip():
+        parse_expression(expression)
+    return expression or None
+
+
+def _milliseconds(duration: Duration) -> int:
+    if (seconds := to_seconds(duration)) > MAX_DELAY:
+        raise BadArgument(f"A retry delay may be a day at most, not {duration}.")
+    return round(seconds * 1000)
+
+
+def retry_delay(answer: Answer, retried: int, expression: str | None, now: float, run_id: str = "") -> float:
+    """Seconds until the next attempt. ``retried`` counts the retries before the one that failed.
+
+    Jitter needs the ``run_id``. It is the same whoever asks, so that the log and the records tell the truth.
+    """
     headers = answer.response.headers if answer.response else {}
     for hint in (answer.retry_after, *(_read_hint(headers[name], now) for name in _HINTS if name in headers)):
         if hint is not None and hint <= MAX_DELAY:
             return hint
     milliseconds = evaluate(expression, retried) if expression else None
     if milliseconds is not None:
+        if run_id and expression and expression.endswith(_JITTER):
+            milliseconds *= random.Random(f"{run_id} {answer.error.step} {retried}").uniform(0.5, 1)
         return min(max(milliseconds / 1000, 0), MAX_DELAY)
     return min(math.exp(2.5 * min(retried + 1, 5)), MAX_DELAY)
 
@@ -81,8 +140,9 @@ def parse_expression(expression: str) -> ast.expr:
     except (SyntaxError, MemoryError):  # Python's parser reports deep brackets as MemoryError
         pass
     raise BadArgument(
-        f"{expression!r} is not a valid retry delay. Give milliseconds, such as '1000 * pow(2, retried)', "
-        f"using numbers, + - * /, brackets, 'retried' and {', '.join(_FUNCTIONS)}."
+        f"{expression!r} is not a valid retry delay. Give a duration like '30s', a Backoff, or "
+        "milliseconds like '1000 * pow(2, retried)', using numbers, + - * /, brackets, 'retried' "
+        f"and {', '.join(_FUNCTIONS)}."
     )
 
 

@@ -13,6 +13,7 @@ from . import retries
 from .durations import Duration, format_duration, to_seconds
 from .errors import BadArgument
 from .names import Key, check_token
+from .retries import RetryDelay
 
 MAX_PERIOD = 7 * 86400
 MAX_COUNT = 2**31 - 1
@@ -105,7 +106,7 @@ def _check_priority(priority: object) -> None:
 class _Derived:
     """What each step asks of its settings. In slots, so that ``vars`` gives only the options."""
 
-    __slots__ = ("flow_controls", "flow_key", "flow_keys", "given", "timeout_seconds")
+    __slots__ = ("delay_expression", "flow_controls", "flow_key", "flow_keys", "given", "timeout_seconds")
 
     # The fields that are set. Inheriting, comparing and storing go by this, not by a list.
     given: dict[str, Any]
@@ -114,6 +115,7 @@ class _Derived:
     # The first of them, or nothing
     flow_key: str
     timeout_seconds: float | None
+    delay_expression: str | None
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,8 @@ class StepSettings(_Derived):
 
     flow_control: Limits | None = None
     retries: int | None = None
-    retry_delay: str | None = None
+    # It is kept as an expression.
+    retry_delay: RetryDelay | None = None
     queue: str | None = None
     priority: int | None = None
     # For each attempt. It is kept as seconds.
@@ -142,13 +145,7 @@ class StepSettings(_Derived):
         if self.retries is not None:
             check_count(self.retries, "retries")
         if self.retry_delay is not None:
-            if not isinstance(self.retry_delay, str):
-                raise BadArgument(
-                    f"retry_delay must be milliseconds as text, like '1000', not {self.retry_delay!r:.80}."
-                )
-            object.__setattr__(self, "retry_delay", self.retry_delay.strip() or None)
-            if self.retry_delay:
-                retries.parse_expression(self.retry_delay)
+            object.__setattr__(self, "retry_delay", retries.as_expression(self.retry_delay))
         limits = (
             (self.flow_control,) if isinstance(self.flow_control, FlowControl) else self.flow_control or ()
         )
@@ -158,6 +155,7 @@ class StepSettings(_Derived):
         derive("flow_keys", [each.key for each in limits])
         derive("flow_key", limits[0].key if limits else "")
         derive("timeout_seconds", self.timeout)
+        derive("delay_expression", self.retry_delay)
 
     def __bool__(self) -> bool:
         return bool(self.given)
@@ -193,8 +191,8 @@ def settings_headers(settings: StepSettings, *, as_reported: bool = False) -> h.
         headers[h.FLOW_CONTROL_VALUE] = ",".join(reported) if as_reported else limits.value
     if settings.retries is not None:
         headers[h.RETRIES] = str(settings.retries)
-    if settings.retry_delay:
-        headers[h.RETRY_DELAY] = settings.retry_delay
+    if settings.delay_expression:
+        headers[h.RETRY_DELAY] = settings.delay_expression
     return headers
 
 

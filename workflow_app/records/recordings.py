@@ -199,6 +199,9 @@ def _from_row(kind: type[T], row: Any, **given: Any) -> T:
 def _read_run(run: WorkflowRun, **given: Any) -> Recording:
     given.setdefault("headers", run.headers if run.entry_count else None)
     path = run.path or targets.local_path(run.url) or ""
+    if path and not targets.endpoint_at(path) and Feature.LOCAL_RUNS.is_active:
+        view = EngineRun.objects.filter(run_id=run.run_id).values_list("view", flat=True).last()
+        targets.endpoint_at(path, view)
     return _from_row(Recording, run, path=path, labels=h.read_list(run.labels), **given)
 
 

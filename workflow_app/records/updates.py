@@ -12,6 +12,7 @@ from functools import cached_property
 from ..codecs import chain
 from ..conf import conf
 from ..exceptions import ProtocolError
+from ..execution.listeners import next_delay
 from ..host.sql import build
 from ..models import Delivery, RunStep, WorkflowRun
 from ..models.records import to_datetime
@@ -28,7 +29,6 @@ from ..protocol.reports import (
 )
 from ..protocol.requests import Kind, Request
 from ..protocol.results import is_failure
-from ..protocol.retries import retry_delay
 from ..protocol.values import storable
 from ..protocol.wire import Callback
 from .redaction import redact_output
@@ -74,10 +74,7 @@ class RunUpdate:
         self._read_history(request, started_at)
         due_at = ended_at
         if not report.answer.ok:
-            pause = retry_delay(
-                report.answer, request.retried, request.configuration.retry_delay, report.ended_at
-            )
-            due_at = to_datetime(report.ended_at + pause)
+            due_at = to_datetime(report.ended_at + next_delay(report))
         for member in report.planned:
             if (step := self._step(member, ended_at)) and step.state == Step.QUEUED:
                 due = report.ended_at if member.state is StepState.QUEUED else member.due

@@ -1,9 +1,8 @@
 """The backend, and a call as its run keeps it: the path names the task, and the payload has the rest."""
 
-import sys
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import lru_cache
 from typing import Any
 
 from django.core.checks import CheckMessage, Error
@@ -17,24 +16,49 @@ from ..conf import conf
 from ..exceptions import UnknownWorkflow, UnsupportedFeature, UsageError
 from ..execution.broker import Feature
 from ..execution.listeners import task_ended
-from ..host import targets
+from ..execution.steps.run import Catch
+from ..host import declarations, targets
+from ..jobs import JobOptions, split_options
 from ..middleware import carrying
 from ..protocol.commands import StartRun
+from ..protocol.durations import Duration
 from ..protocol.errors import message_of
 from ..protocol.messages import RunAddress, Timing
 from ..protocol.names import check_token, new_run_id
 from ..protocol.options import RunOptions
 from ..protocol.reports import RunEnded
-from ..protocol.settings import StepSettings
+from ..protocol.retries import DEFAULT_RETRIES, RetryDelay
+from ..protocol.schedules import Schedule
+from ..protocol.settings import Limits
 from .api import BaseTaskBackend, InvalidTask, Task, TaskResult, TaskResultStatus, normalize_json, signals
 
-_OPTIONS = ("retries", "retry_delay")
+_OPTIONS = [name for name in JobOptions.__annotations__ if name not in ("queue", "priority")]
 # What ``Task.using`` can change
 _USING = ("priority", "queue_name", "backend")
 _NOT_BEGUN = dict.fromkeys(("started_at", "last_attempted_at", "finished_at"))
 
 
+@dataclass(frozen=True, kw_only=True)
+class WorkflowTask(Task[..., Any]):
+    """What ``@task`` makes, with the options of a job."""
+
+    retries: int | None = None
+    retry_delay: RetryDelay | None = None
+    retry_on: Catch | None = field(default=None, hash=False)
+    flow_control: Limits | None = field(default=None, hash=False)
+    timeout: Duration | None = None
+    run_timeout: Duration | None = None
+    expires: Duration | None = None
+    atomic: bool | None = None
+    schedules: Sequence[Schedule] = field(default=(), hash=False)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: value for name in _OPTIONS if (value := getattr(self, name)) is not None}
+
+
 class WorkflowBackend(BaseTaskBackend):
+    task_class: Any = WorkflowTask
     supports_async_task = True
     supports_defer = True
     supports_get_result = True
@@ -44,12 +68,14 @@ class WorkflowBackend(BaseTaskBackend):
         super().validate_task(task)
         try:
             check_token(task.queue_name, "queue name")
+            if options := getattr(task, "options", None):
+                split_options(options)
         except ValueError as error:
             raise InvalidTask(str(error)) from None
 
     def enqueue(self, task: "Task[..., Any]", args: Any, kwargs: Any) -> "TaskResult[Any]":
         """Inside a transaction, the task exists only if that commits."""
-        from ..client.sending import start_runs
+        from ..client.sending import start_runs, work_if_eager
 
         self.validate_task(task)
         Feature.TASKS.require()
@@ -64,13 +90,15 @@ class WorkflowBackend(BaseTaskBackend):
             new_run_id(),
         )
         body = chain.write(call.payload(declared), "The payload", "payload").encode()
-        options = self.options_for(task)
+        options = options_for(call.task)[0]
         if task.run_after:  # without USE_TZ it is naive, in the process's zone
             options = replace(options, timing=Timing(not_before=max(task.run_after.timestamp(), 0)))
         run = RunAddress(call.id, conf.base_url + targets.task_path(name))
         start_runs([StartRun(run, body, encryption.seal_options(carrying(options)), has_new_id=True)], None)
         result = call.result(TaskResultStatus.READY, timezone.now())
         signals.task_enqueued.send(type(self), task_result=result)
+        if work_if_eager():
+            result.refresh()
         return result
 
     def get_result(self, result_id: str) -> "TaskResult[Any]":
@@ -82,8 +110,8 @@ class WorkflowBackend(BaseTaskBackend):
         try:
             Feature.TASKS.require()
             if unknown := sorted(map(str, self.options.keys() - _OPTIONS)):
-                raise ValueError(f"OPTIONS takes {' and '.join(_OPTIONS)}, not {unknown[0]!r}.")
-            StepSettings(**self.options)
+                raise ValueError(f"OPTIONS takes {', '.join(_OPTIONS)}, not {unknown[0]!r}.")
+            split_options(self.options)
             for queue in self.queues:
                 check_token(queue, "queue name")
         except (UnsupportedFeature, ValueError) as error:
@@ -92,21 +120,23 @@ class WorkflowBackend(BaseTaskBackend):
             pass
         return []
 
-    def options_for(self, task: "Task[..., Any]") -> RunOptions:
-        retries, delay = self.options.get("retries"), self.options.get("retry_delay")
-        return _run_options(retries, delay, task.queue_name, int(task.priority))
 
-
-@lru_cache(maxsize=1024)
-def _run_options(retries: int | None, retry_delay: str | None, queue: str, priority: int) -> RunOptions:
-    return RunOptions(StepSettings(retries=retries, retry_delay=retry_delay, queue=queue, priority=priority))
+def options_for(task: "Task[..., Any]") -> tuple[RunOptions, dict[str, Any]]:
+    """As ``split_options``. Its backend may be another, from which ``using`` has moved it here."""
+    backend, key = task.get_backend(), (task.func, task.queue_name, task.priority)
+    is_ours = isinstance(backend, WorkflowBackend)
+    known = vars(backend).setdefault("_known_options", {})
+    if key not in known:
+        options = {**(backend.options if is_ours else {}), **getattr(task, "options", {})}
+        if options.get("retry_on") is not None:
+            options.setdefault("retries", DEFAULT_RETRIES)
+        known[key] = split_options({**options, "queue": task.queue_name, "priority": int(task.priority)})
+    return known[key]  # type: ignore[no-any-return]
 
 
 def find_task(name: str) -> "Task[..., Any]":
     """The name comes from a stored row, so nothing but a declared task is returned."""
-    parts = name.split(".")
-    # Importing one of these could be enough to start a program.
-    if parts[0] in sys.stdlib_module_names or "__main__" in parts:
+    if not declarations.may_import(name):
         raise UsageError(f"{name} is not declared as a task in a module of this project.")
     try:
         task = import_string(name)

@@ -29,6 +29,7 @@ from ..models import EngineEntry, EngineMessage, EngineRun
 from ..protocol.names import full_run_id
 from ..protocol.options import RunOptions
 from ..protocol.reports import RunEnded, RunState
+from ..protocol.schedules import Schedule
 from ..views import WorkflowView
 from .api import (
     TaskContext,
@@ -39,7 +40,7 @@ from .api import (
     normalize_json,
     signals,
 )
-from .backend import Call, WorkflowBackend, find_task
+from .backend import Call, find_task, options_for
 
 _UNANSWERED = "This attempt gave no answer: it timed out, or its worker was lost.\n"
 
@@ -52,15 +53,15 @@ class TaskWorkflow(WorkflowView):
     def run_defaults(self) -> RunOptions:
         """``enqueue`` gives its own. These are for a schedule, or ``trigger``."""
         Feature.TASKS.require()
-        task = find_task(self.task_name)
-        backend = task.get_backend()
-        if not isinstance(backend, WorkflowBackend):  # it is declared for another, and moved here by using()
-            backend = WorkflowBackend(task.backend, {})
-        return backend.options_for(task)
+        return options_for(find_task(self.task_name))[0]
+
+    @property
+    def schedules(self) -> Sequence[Schedule]:  # type: ignore[override]
+        return getattr(find_task(self.task_name), "schedules", ())
 
     def workflow(self, context: WorkflowContext) -> object:
         call = Call.read(self.task_name, context.request_payload, context.workflow_run_id)
-        return context.run(call.task.name, partial(_attempt, call, context))
+        return context.run(call.task.name, partial(_attempt, call, context), **options_for(call.task)[1])
 
 
 def _attempt(call: Call, context: WorkflowContext) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime, tzinfo
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 from unittest import mock
 
 from django.db import DatabaseError, connections, transaction
@@ -48,6 +48,9 @@ _ROUNDING = 1e-4
 
 
 class Driver(InlineWorker):
+    # That of the ``WorkflowTester`` which is in use
+    active: ClassVar["Driver | None"] = None
+
     def __init__(self) -> None:
         super().__init__(self._deliver_with_stubs)
         # Rounded up, so that what the test has already saved lies in the past
@@ -77,12 +80,18 @@ class Driver(InlineWorker):
         enter(clock.replaced(lambda: self.now))
         # Patching timezone.now would miss the fields and modules that already hold that function.
         enter(mock.patch("django.utils.timezone.datetime", _Datetime))
+        enter(mock.patch.object(Driver, "active", self))
         enter(mock.patch.object(Wait, "drive", self.wait_for))
         # Where logging is not set up, each attempt that a test fails on purpose would be printed.
         logger, handler = logging.getLogger("workflow_app"), logging.NullHandler()
         logger.addHandler(handler)
         self._patches.callback(logger.removeHandler, handler)
         self._is_active = True
+
+    def activate_eagerly(self) -> None:
+        """On the real clock, and for one trigger, to which earlier failures are no news."""
+        self._raised = {run.id for run in self._new_failures()}
+        self._is_active, self.now = True, clock.now()
 
     def deactivate(self) -> None:
         self._is_active = False

@@ -1,4 +1,4 @@
-from project.shop.catalog import product_changed
+from project.shop.jobs import product_changed
 from project.shop.models import Product
 
 

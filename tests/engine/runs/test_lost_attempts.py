@@ -22,7 +22,7 @@ def test_losses_have_an_allowance_of_their_own(site, retries, losses, failures, 
 
 
 def test_a_step_can_tell_that_it_is_a_repeat(site):
-    flow = site.serve(lambda context: context.run("work", lambda: context.retried), "flow")
+    flow = site.serve(lambda context: context.run("work", lambda: [context.retried, context.retries]), "flow")
     lose_answers(site, "work", 2)
 
-    assert (site.run(flow).result, RunStep.objects.get().attempts) == (2, 3)
+    assert (site.run(flow).result, RunStep.objects.get().attempts) == ([2, 5], 3)

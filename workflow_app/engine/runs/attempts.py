@@ -8,6 +8,7 @@ from typing import Protocol
 from ...codecs import chain, encryption
 from ...conf import conf
 from ...exceptions import BrokerError
+from ...host import clock
 from ...host.targets import is_task
 from ...models import EngineMessage, EngineRun
 from ...protocol import answers, values
@@ -85,6 +86,8 @@ def _note_task_attempt(
 def _settle(transaction: Transaction, run: EngineRun, message: EngineMessage, delivered: Outcome) -> None:
     if late := interruptions.missed_deadline(run, transaction.now):
         interruptions.expire(transaction, run, late)
+    elif run.expires and interruptions.has_expired(run, message):
+        interruptions.cancel_expired(transaction, run)
     if run.is_live and run.care == Care.STOPPING and message.kind != Kind.CHORE:
         transaction.reports += [delivered.report] if delivered.report else []
         commands = (delivered.answer.ok and delivered.commands) or []
@@ -154,8 +157,8 @@ def _spare(message: EngineMessage) -> bool:
 
 def _retry(transaction: Transaction, message: EngineMessage, answer: Answer, *, is_spared: bool) -> None:
     # A lost worker is not the endpoint's fault, so there is nothing to back off from.
-    delay = message.settings.retry_delay
-    pause = 0 if answer is LOST else retry_delay(answer, message.retried, delay, transaction.now)
+    delay, run_id = message.settings.delay_expression, transaction.runs[message.run].run_id * clock.is_real()
+    pause = 0 if answer is LOST else retry_delay(answer, message.retried, delay, transaction.now, run_id)
     _note_error(transaction, message, answer, is_spared=is_spared)
     # One crash is most likely nobody's fault, and taking turns would only be slow.
     if is_spared and message.losses > 1 and message.lane == Lane.STEPS:

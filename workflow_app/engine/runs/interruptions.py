@@ -33,20 +33,44 @@ def begin_deadline(transaction: Transaction, run: EngineRun, start: float) -> No
     """For a run that is not written yet."""
     if run.timeout:
         run.deadline = start + run.timeout
+    if run.deadline or run.expires:
         set_timer(transaction, run)
 
 
 def set_timer(transaction: Transaction, run: EngineRun) -> None:
-    if run.deadline is not None:
-        # In the lane of calls, so that steps that hang cannot hold it up
-        transaction.enqueue(run, Kind.DEADLINE, NO_SETTINGS, due=run.deadline, lane=Lane.CALLS, position=0)
+    # In the lane of calls, so that steps that hang cannot hold it up
+    for due in filter(None, (run.deadline, run.expires)):
+        transaction.enqueue(run, Kind.DEADLINE, NO_SETTINGS, due=due, lane=Lane.CALLS, position=0)
 
 
-def move_deadline(run: EngineRun, start: float) -> None:
-    if run.timeout:
-        run.deadline = start + run.timeout
-        EngineRun.objects.filter(id=run.id).update(deadline=run.deadline)
-        EngineMessage.objects.filter(run=run.id, kind=Kind.DEADLINE).update(due=run.deadline)
+def move_timers(run: EngineRun, start: float, expires: float | None) -> None:
+    for name, due in (
+        ("deadline", run.timeout and start + run.timeout),
+        ("expires", run.expires and expires),
+    ):
+        if due:
+            EngineMessage.objects.filter(run=run.id, kind=Kind.DEADLINE, due=getattr(run, name)).update(
+                due=due
+            )
+            EngineRun.objects.filter(id=run.id).update(**{name: due})
+            setattr(run, name, due)
+
+
+def has_expired(run: EngineRun, message: EngineMessage) -> bool:
+    """Whether the run had not begun in time when a worker claimed its first delivery, or its timer."""
+    if not (
+        run.expires and run.is_live and run.entry_count == 1 and (message.claimed_at or 0) >= run.expires
+    ):
+        return False
+    if message.kind == Kind.DEADLINE:
+        first = EngineMessage.objects.filter(run=run.id, kind=Kind.DELIVERY).exclude(state=State.LEASED)
+        return any(not each.errors for each in first)
+    return message.kind == Kind.DELIVERY and not message.errors
+
+
+def cancel_expired(transaction: Transaction, run: EngineRun) -> None:
+    answer = answers.refused(answers.NON_RETRYABLE, "RunExpired", "The run had not begun when it expired.")
+    lifecycle.finish(transaction, run, b"", cancel=True, cause=answer)
 
 
 def missed_deadline(run: EngineRun, now: float) -> Answer | None:

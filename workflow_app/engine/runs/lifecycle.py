@@ -165,10 +165,13 @@ def _describe(transaction: Transaction, command: Start, parent: EngineRun | None
     else:
         address = RunAddress("", command.request.url)
         manner = ForeignStart(command.failure_callback, False, False)
+    path = (targets.local_path(address.url) if Feature.WORKERS.is_active else None) or ""
+    endpoint = targets.endpoint_at(path) if path and not path.startswith("/.") else None
     return {
+        "view": endpoint and endpoint.view_name,
         "is_plain": isinstance(command, SendMessage),
         "url": address.url,
-        "path": (targets.local_path(address.url) if Feature.WORKERS.is_active else None) or "",
+        "path": path,
         "headers": formats.run_headers(address, options),
         "settings": options.settings,
         "timeout": options.run_timeout,
@@ -193,6 +196,8 @@ def _begin(transaction: Transaction, run: EngineRun, command: Start) -> str:
     due = command.options.timing.due(transaction.now)
     if unique_for := command.options.unique_for:
         run.unique_until = due + unique_for
+    if command.options.expires or command.options.expires_at:
+        run.expires = command.options.expiry(due)
     interruptions.begin_deadline(transaction, run, due)
     if isinstance(command, SendMessage):
         lane = EngineMessage.Lane.STEPS if run.path else EngineMessage.Lane.CALLS
@@ -217,13 +222,22 @@ def report_queued(transaction: Transaction, run: EngineRun, first: Entry, due: f
 
 
 def finish(
-    transaction: Transaction, run: EngineRun, result: bytes, *, cancel: bool, request: Request | None = None
+    transaction: Transaction,
+    run: EngineRun,
+    result: bytes,
+    *,
+    cancel: bool,
+    request: Request | None = None,
+    cause: Answer | None = None,
 ) -> None:
     if cancel and run.care < Care.STOPPING:
         parent_of(transaction, run)  # before any change, since it may be busy
         transaction.suspend(run)
     text = "" if cancel else values.storable(result.decode(errors="replace"))
-    _end(transaction, run, RunState.CANCELED if cancel else RunState.SUCCEEDED, text, "", request)
+    if cause:
+        run.failure = answer_fields(cause)
+    state = RunState.CANCELED if cancel else RunState.SUCCEEDED
+    _end(transaction, run, state, text, str(cause.error) if cause else "", request)
 
 
 def fail(transaction: Transaction, run: EngineRun, answer: Answer) -> None:

@@ -34,7 +34,7 @@ RESUMED = "resumed"
 # How many of a run's steps an error names
 LISTED_NAMES = 20
 _INHERITED = (
-    *("url", "path", "timeout", "fairness_key", "exclusive_key"),
+    *("url", "path", "view", "timeout", "fairness_key", "exclusive_key"),
     *("failure_callback", "fetches_history", "attempts"),
 )
 
@@ -43,7 +43,7 @@ def begin_generation(transaction: Transaction, last: EngineRun, command: Continu
     now, run = transaction.now, copy(last)
     run.id, run.created_ms = new_id(), max(int(now * 1000), last.created_ms + 1)
     run.entry_count = run.size = run.care = 0
-    run.first_id, run.undone = last.identity, None
+    run.first_id, run.undone, run.expires = last.identity, None, None
     run.headers = {**last.headers, **command.headers}
     # Its parent hears nothing: that waits for the last generation.
     last.state, last.ended_at = RunState.CONTINUED.value, now

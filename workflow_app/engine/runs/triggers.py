@@ -88,7 +88,7 @@ def _absorb(
     run.headers = formats.run_headers(command.run, replace(command.options, labels=h.read_list(run.labels)))
     EngineRun.objects.filter(id=run.id).update(size=run.size, headers=run.headers)
     transaction.release(message, State.READY, due)
-    interruptions.move_deadline(run, due)
+    interruptions.move_timers(run, due, command.options.expiry(due))
     queued = RunQueued(run.address, transaction.now, due, entry.message_id, command.body, is_postponed=True)
     transaction.reports.append(queued)
     return lifecycle.take_in(transaction, run, command)

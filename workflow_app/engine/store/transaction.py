@@ -133,7 +133,7 @@ class Transaction:
     def workflow_of(self, run: EngineRun) -> str:
         """The name under which its workflow takes turns and is paused."""
         if (key := (run.path, run.url)) not in self._workflows:
-            endpoint = targets.endpoint_at(run.path) if run.path else None
+            endpoint = targets.endpoint_at(run.path, run.view) if run.path else None
             self._workflows[key] = (endpoint.name if endpoint else targets.bare_url(run.url))[
                 :MAX_NAME_LENGTH
             ]

@@ -150,7 +150,7 @@ def can_finish(attempt: Delivered, limit: intake.GrowthLimit) -> bool:
     run, (result, ending) = claim.run, commands
     if not (isinstance(result, SaveStep) and isinstance(ending, EndRun)):
         return False
-    if run.parent or run.deadline or run.exclusive_key:
+    if run.parent or run.deadline or run.expires or run.exclusive_key:
         return False
     reports = _reports(attempt)
     # Any other kind of step is closed in the records by the delivery of its result.

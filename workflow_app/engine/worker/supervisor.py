@@ -195,8 +195,16 @@ class Child:
 
 class Supervisor:
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], count: int, *, burst: bool
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        count: int,
+        *,
+        burst: bool,
+        is_patient: bool,
     ) -> None:
+        """Unless it ``is_patient``, it gives up if its very first worker cannot start."""
+        self._is_patient = is_patient
         self._command, self._environment, self._count, self._burst = command, environment, count, burst
         self._children: list[Child] = []
         # The workers' counts are added up here, so that they outlast a worker.
@@ -223,7 +231,7 @@ class Supervisor:
         )
 
     def run(self) -> bool:
-        """False if it gave up a burst, since its workers could not start."""
+        """False if it gave up, since its workers could not start."""
         # A database that is locked or away must not keep a worker from being replaced.
         keeper = threading.Thread(target=self._keep_leases, name="workflow-leases", daemon=True)
         keeper.start()
@@ -277,6 +285,7 @@ class Supervisor:
 
     def _look_after(self, child: Child) -> None:
         status = child.look(self.counters)
+        self._is_patient |= Status.WORKING in child.status
         if status is not None:
             self._children.remove(child)
             self._note_exit(child, status)
@@ -304,7 +313,7 @@ class Supervisor:
             self._back_off(f"Worker {child.process.pid} could not run, and ended with {how}")
 
     def _back_off(self, cause: str) -> None:
-        if self._burst:
+        if self._burst or not self._is_patient:
             self._draining = self._has_failed = True
             logger.error("%s.", cause)
             return

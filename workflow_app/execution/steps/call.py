@@ -18,6 +18,7 @@ from ...protocol.commands import HttpRequest, Recipient, SendCall
 from ...protocol.durations import Duration, to_seconds
 from ...protocol.history import CALL, StepEntry
 from ...protocol.names import check_method, check_url
+from ...protocol.retries import RetryDelay
 from ...protocol.settings import Limits, StepSettings
 from ...protocol.wire import Callback, listed_headers
 from ..broker import Feature, usable
@@ -45,7 +46,7 @@ class Call(RemoteStep[CallResult]):
         body: Any = None,
         headers: Mapping[str, str] | None = None,
         retries: int = 0,
-        retry_delay: str | None = None,
+        retry_delay: RetryDelay | None = None,
         timeout: Duration | None = None,
         flow_control: Limits | None = None,
     ) -> None:

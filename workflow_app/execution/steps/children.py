@@ -45,7 +45,7 @@ class Invoke(RemoteStep[InvokeResult]):
     def __init__(
         self,
         name: str,
-        target: "type[WorkflowView[P, Any]] | str",
+        target: "type[WorkflowView[P, Any]] | targets.Enqueueable | str",
         payload: P | None = None,
         *,
         run_id: Key | None = None,

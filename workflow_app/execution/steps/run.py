@@ -30,6 +30,7 @@ Catch = type[Exception] | tuple[type[Exception], ...]
 
 class AttemptOptions(SettingOptions, total=False):
     catch_exhausted: bool
+    retry_on: Catch | None
     timeout: Duration | None
 
 
@@ -46,6 +47,7 @@ class Run(LocalStep[T]):
     kind = RUN
     # Whether it only settles what earlier attempts left open, since its run is canceled
     is_canceled = False
+    retry_on: tuple[type[Exception], ...] = (Exception,)
 
     def __init__(
         self: "Run[Any]",
@@ -56,6 +58,7 @@ class Run(LocalStep[T]):
         atomic: bool = False,
         catch: Catch = (),
         catch_exhausted: bool = False,
+        retry_on: Catch | None = None,
         timeout: Duration | None = None,
         returns: Any = None,
         **options: "Unpack[SettingOptions]",
@@ -71,7 +74,11 @@ class Run(LocalStep[T]):
         self.function = function
         self.returns = returns
         self.atomic = atomic
-        self.catch = () if catch == () else _exception_types(name, catch)
+        self.catch = () if catch == () else exception_types(f"catch= of step {name!r}", catch, UsageError)
+        if StepTimeout in self.catch:
+            raise UsageError(f"catch= of step {name!r} never sees a StepTimeout. Use catch_exhausted=True.")
+        if retry_on is not None:
+            self.retry_on = exception_types(f"retry_on= of step {name!r}", retry_on, UsageError)
         self.catch_exhausted = catch_exhausted
         self.settings = NO_SETTINGS if settings is None else settings
         if options or timeout is not None:
@@ -105,8 +112,14 @@ class Run(LocalStep[T]):
             return not attempt.request.cut_off or self.catch_exhausted
         if self.catch_exhausted and issubclass(error, Exception | SystemExit | asyncio.CancelledError):
             is_last = attempt.request.has_no_retry_left(self.settings.retries)
-            return is_last or issubclass(error, NonRetryableError)
+            return is_last or issubclass(error, NonRetryableError) or self.rules_out_retry(error)
         return error is Canceling
+
+    def rules_out_retry(self, error: type[BaseException]) -> bool:
+        """A timeout is not the function's own error, and ``RetryAfterError`` asks for a retry."""
+        return issubclass(error, Exception) and not issubclass(
+            error, (*self.retry_on, RetryAfterError, StepTimeout)
+        )
 
     def _once(self, attempt: Attempt, function: Callable[[], str]) -> str:
         if not self.atomic:
@@ -190,10 +203,10 @@ def _as_exception(error: ErrorDetails) -> Exception:
     return cast(Exception, type(error.type, (Exception,), {})(error.message))
 
 
-def _exception_types(name: str, catch: object) -> tuple[type[Exception], ...]:
-    types = tuple(catch) if isinstance(catch, tuple | list) else (catch,)
+def exception_types(
+    what: str, given: object, error: type[Exception] = errors.BadArgument
+) -> tuple[type[Exception], ...]:
+    types = tuple(given) if isinstance(given, tuple | list) else (given,)
     if not all(isinstance(each, type) and issubclass(each, Exception) for each in types):
-        raise UsageError(f"catch= of step {name!r} takes subclasses of Exception, not {catch!r:.80}.")
-    if StepTimeout in types:
-        raise UsageError(f"catch= of step {name!r} never sees a StepTimeout. Use catch_exhausted=True.")
+        raise error(f"{what} takes subclasses of Exception, not {given!r:.80}.")
     return cast(tuple[type[Exception], ...], types)

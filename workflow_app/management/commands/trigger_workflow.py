@@ -24,7 +24,7 @@ from ..inputs import parse_json, read_payloads
 from ..watching import StepNews, watch
 
 _SETTINGS = ("retries", "retry_delay", "queue", "priority", "fairness_key")
-_PASSED_ON = (*_SETTINGS, "label", "delay", "not_before", "unique_for", "run_timeout")
+_PASSED_ON = (*_SETTINGS, "label", "delay", "not_before", "unique_for", "run_timeout", "expires")
 
 
 class Command(WorkflowCommand):
@@ -34,7 +34,10 @@ class Command(WorkflowCommand):
         accept_any_order(parser)
         add = parser.add_argument
         add(
-            "target", nargs="?", type=str.strip, help="The workflow's URL name or dotted path, or a full URL."
+            "target",
+            nargs="?",
+            type=str.strip,
+            help="The name or dotted path of a workflow or job, or a URL.",
         )
         add("payload", nargs="?", help="The payload, as JSON.")
         add("--payload-file", metavar="FILE", help="One JSON value, or JSON Lines: a run each. - is stdin.")
@@ -48,13 +51,16 @@ class Command(WorkflowCommand):
         add("--not-before", type=argument(moment), metavar="WHEN", help="An ISO 8601 time, or Unix seconds.")
         add("--unique-for", **DURATION, help="Keep --run-id taken this long, also once the run has ended.")
         add("--run-timeout", **DURATION, help="Fail the run if it has not ended after this.")
+        add("--expires", **DURATION, help="Cancel the run if it has not begun after this.")
         add("--debounce-key", type=str.strip, metavar="KEY", help="Triggers with this key make one run.")
         add("--debounce", **DURATION, help="It starts once the key has been quiet for this long.")
         add("--max-wait", **DURATION, help="Or this long after the key's first trigger.")
         add("--exclusive", type=str.strip, metavar="KEY", help="One run at a time has this key.")
         add("--if-busy", choices=["queue", "skip", "replace"], help="If another has it (default: queue).")
         add("--retries", type=int, metavar="N", help="Retries for each step that has none of its own.")
-        add("--retry-delay", metavar="EXPRESSION", help="In milliseconds, such as '1000 * pow(2, retried)'.")
+        add(
+            "--retry-delay", metavar="DELAY", help="Such as 30s, or '1000 * pow(2, retried)' in milliseconds."
+        )
         add("--queue", type=str.strip, help="The queue of each step that has none of its own.")
         add("--priority", type=int, metavar="N", help="From -100 to 100. Higher goes first.")
         add("--fairness-key", type=str.strip, metavar="KEY", help="Runs with different keys take turns.")
@@ -165,7 +171,7 @@ class Command(WorkflowCommand):
 
 def _check_usage(options: dict[str, Any]) -> None:
     if not options["target"]:
-        names = ", ".join(sorted({endpoint.name for endpoint in targets.endpoints()})) or "none"
+        names = ", ".join(targets.names()) or "none"
         raise CommandError(f"Name the workflow to trigger. Known workflows: {names}.")
     if options["delay"] is not None and options["not_before"] is not None:
         raise CommandError("Give --delay or --not-before, not both.")

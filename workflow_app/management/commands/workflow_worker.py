@@ -29,6 +29,7 @@ from ...models.engine import live_workers
 from ...protocol.names import check_token
 from ...protocol.settings import DEFAULT_QUEUE
 from ...records.keeping import keeping
+from ...signals import worker_started, worker_stopped
 from ...views import deliver
 from ..base import COUNT, WorkflowCommand, argument, positive, require_tables
 
@@ -144,7 +145,7 @@ class Command(WorkflowCommand):
             self.check()
         require_tables()
         stopped = threading.Event()
-        with _on_first_signal(stopped.set, signal.SIGINT, signal.SIGTERM):
+        with _on_first_signal(stopped.set, signal.SIGINT, signal.SIGTERM), _signalling():
             if options["burst"]:
                 if not sending.send_left(also_early=True, should_stop=stopped.is_set):
                     raise CommandError("Some of the outbox could not be sent, and will be tried again.")
@@ -189,7 +190,10 @@ class Command(WorkflowCommand):
             raise CommandError(
                 "--processes and --max-memory need Linux or macOS. Start several workers instead."
             )
-        supervisor = Supervisor(*self._worker_command(options), count, burst=options["burst"])
+        is_asked_for = bool(options["processes"] or options["max_memory"])
+        supervisor = Supervisor(
+            *self._worker_command(options), count, burst=options["burst"], is_patient=is_asked_for
+        )
         with (
             _on_first_signal(partial(self._drain, supervisor), signal.SIGINT, signal.SIGTERM),
             self._serving_metrics(supervisor, options),
@@ -221,7 +225,7 @@ class Command(WorkflowCommand):
         running = f"Worker {os.getpid()} is running, with up to {options['concurrency']} steps at once."
         self._announce(running + serves, options)
         logger.info("Queues: %s", options["queues"].replace(",", ", "))
-        logger.info("Workflows: %s", ", ".join(sorted({each.name for each in targets.endpoints()})) or "none")
+        logger.info("Workflows: %s", ", ".join(targets.names()) or "none")
         logger.info("Schedules in the code: %s", ", ".join(sorted(declared())) or "none")
         with keeping(is_wanted=not options["burst"]):
             worker.run()
@@ -235,7 +239,7 @@ class Command(WorkflowCommand):
         # The loop gets a thread of its own, so that signals are handled while it waits for the database.
         with _on_first_signal(drain, signal.SIGINT, signal.SIGTERM), ThreadPoolExecutor(1) as thread:
             self._prepare(worker, options)
-            with working:
+            with _signalling(), working:
                 loop = thread.submit(self._work, worker, options)
                 while not loop.done():
                     wait([loop], timeout=0.2)
@@ -247,7 +251,8 @@ class Command(WorkflowCommand):
         def work() -> None:
             with working, self._serving_metrics(worker, options):
                 self._prepare(worker, options)
-                self._work(worker, options)
+                with _signalling():
+                    self._work(worker, options)
 
         # Ctrl-C reaches the reloader's two processes, and the outer one would kill the inner.
         is_outer = os.environ.get(autoreload.DJANGO_AUTORELOAD_ENV) != "true"
@@ -311,6 +316,17 @@ def _port(text: str) -> int:
 
 def _queues(text: str) -> str:
     return ",".join(dict.fromkeys(check_token(name.strip(), "queue name") for name in text.split(",")))
+
+
+@contextmanager
+def _signalling() -> Iterator[None]:
+    """A worker whose set-up has failed must not take steps, so that error is not caught."""
+    worker_started.send(None)
+    connections.close_all()
+    try:
+        yield
+    finally:
+        worker_stopped.send_robust(None)
 
 
 @contextmanager
