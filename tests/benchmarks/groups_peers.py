@@ -26,8 +26,9 @@ def _against_absurd(bench, title, target, **work):
 def tasks(bench):
     """Each side enqueues its tasks one by one, and then starts a worker that drains them."""
     work = {"count": 2000}
-    own, celery, procrastinate, pgqueuer = bench.alternate(
+    own, jobs, celery, procrastinate, pgqueuer = bench.alternate(
         Side("ours_peers", "tasks", work),
+        Side("ours_peers", "tasks", {"as_jobs": True, **work}),
         Side("peer_celery", "tasks", work),
         Side("peer_procrastinate", "tasks", {"threads": 16, **work}),
         Side("peer_pgqueuer", "tasks", {"batch": 100, **work}),
@@ -36,6 +37,8 @@ def tasks(bench):
     bench.row("The same", "tasks/s", own, procrastinate, "Procrastinate", 4)
     bench.row("The same", "tasks/s", own, pgqueuer, "PgQueuer", None)
     bench.row("Enqueuing them one by one", "enqueues/s", own, procrastinate, "Procrastinate", 0.8)
+    bench.row("Draining them as jobs", "tasks/s", jobs, own, "As tasks", 0.9)
+    bench.row("Enqueuing them as jobs", "enqueues/s", jobs, own, "As tasks", 0.9)
 
 
 @group("postgresql")

@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from django.db import transaction
+from django.utils.module_loading import import_string
 
 from . import measuring
 from .ours import Client, WorkflowRun, call_command, connection, new_runs, warm_up, workers
@@ -40,15 +41,16 @@ def throughput(runs, steps, singly=False):
     return {"steps/s": runs * steps / seconds, "ms/step": 1000 * seconds / (runs * steps)}
 
 
-def tasks(count):
+def tasks(count, as_jobs=False):
     def are_stored():
         return not any(Client().logs(state="running", page_size=1))
 
-    results, enqueued = measuring.enqueue_tasks(lambda: nothing.enqueue(count), count)
+    declared = import_string("tests.benchmarks.jobs.nothing") if as_jobs else nothing
+    results, enqueued = measuring.enqueue_tasks(lambda: declared.enqueue(count), count)
     with workers() as [worker]:
         drained = measuring.drain_tasks(worker, are_stored, count)
     _check(WorkflowRun.objects, count, count)
-    assert {nothing.get_result(each.id).return_value for each in results[::-50]} == {count}
+    assert {Client().result(getattr(each, "id", each)) for each in results[::-50]} == {count}
     return enqueued | drained
 
 

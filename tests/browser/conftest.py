@@ -45,7 +45,7 @@ def served(folder, environment):
         assert process.exit_status() == 0, process.output
         # Only the attempts that fail on purpose have a stack.
         stacks = re.findall(r"^(.*)\nTraceback", process.output, re.MULTILINE)
-        assert [line for line in stacks if not re.match(r"Run wfr_\w+: attempt", line)] == []
+        assert [line for line in stacks if not re.search(r" wfr_\w+: .* failed, attempt", line)] == []
     finally:
         process.destroy()
 

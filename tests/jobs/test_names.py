@@ -2,6 +2,7 @@
 
 import sys
 
+import django
 import pytest
 from django.core.checks import run_checks
 
@@ -118,3 +119,20 @@ def test_an_attribute_that_has_no_effect_is_named(routes, attribute):
 def test_a_method_of_such_a_name_is_the_views_own_business(routes):
     routes.serve(type("Flow", (WorkflowView,), {"workflow": print, "retry": lambda self: 0}))
     assert problems() == {}
+
+
+def test_a_module_that_raises_fails_only_its_own_runs(site, app, caplog):
+    app(mail="raise RuntimeError('A bad deploy')")
+    bad = invoice.enqueue(1)
+    EngineRun.objects.update(path="/.workflows/plugin.mail.send/")
+    assert (site.run(invoice, 2).state, site.finish(bad).state) == ("succeeded", "failed")
+    assert "A bad deploy" in caplog.text
+
+
+@pytest.mark.skipif(django.VERSION[:2] == (6, 0), reason="its decorator passes no keywords on")
+def test_a_task_ticks_its_schedules(app, workflows):
+    app(
+        tasks="from workflow_app.tasks.api import task\n@task(schedules=[Schedule(every='1h')])\ndef sweep(): return 7"
+    )
+    workflows.advance("1h")
+    assert [run.result for run in workflows.runs if "sweep" in run.id] == [7]

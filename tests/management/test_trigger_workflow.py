@@ -81,7 +81,7 @@ def test_the_id_of_a_live_run_starts_no_second_one_and_says_so(workflows):
     ("arguments", "message"),
     [
         ([], "Name the workflow to trigger. Known workflows: checkout, echo, "),
-        (["ecko"], "'ecko' is not a workflow. Known workflows: checkout, echo, "),
+        (["ecko"], "'ecko' is not a workflow. Did you mean echo?"),
         (["\x1b[2J"], r"'\x1b[2J' is not a workflow"),
         (["echo", "{'a': 1}"], "at line 1, column 2. Text needs double quotes"),
         (["echo", "{“a”: 1}"], "U+201C LEFT DOUBLE QUOTATION MARK"),

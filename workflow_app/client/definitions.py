@@ -158,9 +158,8 @@ def declarations() -> Iterator[tuple[Endpoint, Definition | Exception]]:
         schedules = endpoint.initkwargs.get("schedules")
         if schedules is None:
             # A class that has two URLs ticks at the first.
-            view = endpoint.view_class(**endpoint.initkwargs)
-            schedules = () if endpoint.view_class in classes else view.schedules
-            classes.update(() if targets.is_task(endpoint.path or "") else [endpoint.view_class])
+            schedules = () if endpoint.view_class in classes else endpoint.view_class.schedules
+            classes.add(endpoint.view_class)
         if not isinstance(schedules, list | tuple):
             yield endpoint, ValueError(f"schedules must be a list, not {type(schedules).__name__}.")
             continue

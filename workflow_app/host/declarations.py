@@ -1,5 +1,6 @@
 """Finds the jobs, tasks and workflows that are known by a name, and so need no URL."""
 
+import logging
 import re
 import sys
 from functools import lru_cache
@@ -10,6 +11,9 @@ from django.apps import apps
 from django.utils.module_loading import module_has_submodule
 
 from ..protocol.errors import BadArgument
+from ..protocol.values import printable
+
+logger = logging.getLogger("workflow_app")
 
 MODULES = ("workflows", "jobs", "tasks")
 
@@ -72,7 +76,9 @@ def find(name: str) -> Any:
         return registered.get(name)
     try:
         found = getattr(import_module(module), attribute, None)
-    except ImportError:
+    except Exception as error:  # the caller may be a worker's loop, which one bad module must not stop
+        if not (isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")):
+            logger.warning("%s cannot be imported: %s", printable(module), printable(repr(error)))
         return None
     return registered.get(name) or (found if is_view(found) and found.has_workflow() else None)  # type: ignore[union-attr]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
@@ -79,8 +79,10 @@ def endpoints() -> list[Endpoint]:
     mounted, found = _mounted(), declarations.discover()
     classes = {each.view_class for each in mounted}
     named = [_endpoint_of(each) for each in list(declarations.registered.values()) if each not in classes]
-    tasks = [_task_endpoint(each.module_path) for each in found.declared if not is_view(each)]
-    return [*mounted, *named, *filter(None, tasks)]
+    for task in found.declared:
+        if not is_view(task) and (endpoint := _task_endpoint(task.module_path)):
+            named.append(replace(endpoint, initkwargs={**endpoint.initkwargs, "schedules": task.schedules}))
+    return [*mounted, *named]
 
 
 def unlisted() -> list[Endpoint]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from django.core.checks import CheckMessage, Error
 from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.utils import timezone
 from django.utils.module_loading import import_string
@@ -36,6 +37,8 @@ _OPTIONS = [name for name in JobOptions.__annotations__ if name not in ("queue",
 # What ``Task.using`` can change
 _USING = ("priority", "queue_name", "backend")
 _NOT_BEGUN = dict.fromkeys(("started_at", "last_attempted_at", "finished_at"))
+
+_known_options: dict[object, tuple[RunOptions, dict[str, Any]]] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,15 +126,24 @@ class WorkflowBackend(BaseTaskBackend):
 
 def options_for(task: "Task[..., Any]") -> tuple[RunOptions, dict[str, Any]]:
     """As ``split_options``. Its backend may be another, from which ``using`` has moved it here."""
-    backend, key = task.get_backend(), (task.func, task.queue_name, task.priority)
-    is_ours = isinstance(backend, WorkflowBackend)
-    known = vars(backend).setdefault("_known_options", {})
-    if key not in known:
-        options = {**(backend.options if is_ours else {}), **getattr(task, "options", {})}
+    key = (task.backend, task.func, task.queue_name, task.priority)
+    if key not in _known_options:
+        backend = task.get_backend()
+        options = {
+            **(backend.options if isinstance(backend, WorkflowBackend) else {}),
+            **getattr(task, "options", {}),
+        }
         if options.get("retry_on") is not None:
             options.setdefault("retries", DEFAULT_RETRIES)
-        known[key] = split_options({**options, "queue": task.queue_name, "priority": int(task.priority)})
-    return known[key]  # type: ignore[no-any-return]
+        _known_options[key] = split_options(
+            {**options, "queue": task.queue_name, "priority": int(task.priority)}
+        )
+    return _known_options[key]
+
+
+@receiver(setting_changed)
+def _forget_options(**_: Any) -> None:
+    _known_options.clear()
 
 
 def find_task(name: str) -> "Task[..., Any]":

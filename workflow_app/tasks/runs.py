@@ -29,7 +29,6 @@ from ..models import EngineEntry, EngineMessage, EngineRun
 from ..protocol.names import full_run_id
 from ..protocol.options import RunOptions
 from ..protocol.reports import RunEnded, RunState
-from ..protocol.schedules import Schedule
 from ..views import WorkflowView
 from .api import (
     TaskContext,
@@ -54,10 +53,6 @@ class TaskWorkflow(WorkflowView):
         """``enqueue`` gives its own. These are for a schedule, or ``trigger``."""
         Feature.TASKS.require()
         return options_for(find_task(self.task_name))[0]
-
-    @property
-    def schedules(self) -> Sequence[Schedule]:  # type: ignore[override]
-        return getattr(find_task(self.task_name), "schedules", ())
 
     def workflow(self, context: WorkflowContext) -> object:
         call = Call.read(self.task_name, context.request_payload, context.workflow_run_id)
