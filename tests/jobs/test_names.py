@@ -132,7 +132,8 @@ def test_a_module_that_raises_fails_only_its_own_runs(site, app, caplog):
 @pytest.mark.skipif(django.VERSION[:2] == (6, 0), reason="its decorator passes no keywords on")
 def test_a_task_ticks_its_schedules(app, workflows):
     app(
-        tasks="from workflow_app.tasks.api import task\n@task(schedules=[Schedule(every='1h')])\ndef sweep(): return 7"
+        tasks="from workflow_app.tasks.api import task\n"
+        "@task(schedules=[Schedule(every='1h')])\ndef sweep(): return 7"
     )
     workflows.advance("1h")
     assert [run.result for run in workflows.runs if "sweep" in run.id] == [7]
