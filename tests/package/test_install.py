@@ -57,7 +57,7 @@ def test_the_readme_works_from_the_wheel_and_mypy_knows_its_types(wheel, new_env
     assert 'Revealed type is "list[int]"' in report.replace("builtins.", "")
     assert 'Argument 2 to "sleep"' in report
     assert 'Unexpected keyword argument "retrys"' in report
-    assert report.count('"enqueue"') == 2
+    assert len(re.findall('error: .*"enqueue"', report)) == 2
     report = reader.shell(f"npx --yes pyright@1.1 --pythonpath {reader.programs}/python typed.py", 1)
     wrong = [
         number
