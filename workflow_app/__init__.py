@@ -22,10 +22,12 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from . import steps as steps
     from .client import Client as Client
+    from .events_view import RunEventsView as RunEventsView
     from .execution.around import current_context as current_context
     from .execution.context import RaceResult as RaceResult
     from .execution.context import WorkflowContext as WorkflowContext
     from .execution.listings import RunStatus as RunStatus
+    from .execution.listings import StreamEvent as StreamEvent
     from .execution.saga import Saga as Saga
     from .jobs import Job as Job
     from .jobs import job as job
@@ -51,12 +53,14 @@ else:
         "Job": ".jobs",
         "Middleware": ".middleware",
         "RaceResult": ".execution.context",
+        "RunEventsView": ".events_view",
         "RunId": ".protocol.names",
         "RunStatus": ".execution.listings",
         "Saga": ".execution.saga",
         "Schedule": ".protocol.schedules",
         "ScheduleStatus": ".protocol.schedules",
         "StepSettings": ".protocol.settings",
+        "StreamEvent": ".execution.listings",
         "WorkflowContext": ".execution.context",
         "WorkflowView": ".views",
         "current_context": ".execution.around",

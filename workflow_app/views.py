@@ -21,6 +21,7 @@ from .exceptions import InvalidValue, SignatureError, UnknownWorkflow
 from .execution import listeners
 from .execution.broker import Publisher, get_broker, usable
 from .execution.context import WorkflowContext
+from .execution.emitting import Store
 from .execution.executor import Environment, Substitute
 from .execution.handlers import handle
 from .execution.listeners import log_and_release
@@ -28,6 +29,7 @@ from .execution.progress import Progressed, Watcher
 from .host import clock, declarations, targets
 from .host.database import connection
 from .host.machine_views import machine_view, read_body
+from .host.stopping import current_stop
 from .protocol import answers, signatures, values, wire
 from .protocol import headers as h
 from .protocol.answers import Answer
@@ -155,8 +157,11 @@ class WorkflowView(View, Generic[Payload, Result]):
         # Another thread could not see the rows of a transaction around the request, such as a test's.
         is_visible = conf.RECORD and not connection().in_atomic_block
         on_start = partial(_slow_steps.add, id(request)) if is_visible else None
+        environment = Environment(
+            broker, _once, on_start, None, _keep_progress, _streams, connection().in_atomic_block
+        )
         try:
-            report = handle(self, request, Environment(broker, _once, on_start, None, _keep_progress))
+            report = handle(self, request, environment)
         finally:
             _slow_steps.remove(id(request))
         is_interrupted = _is_interrupted(report)
@@ -253,7 +258,8 @@ def deliver(
     view.setup(SimpleLazyObject(lambda: _as_http_request(path, request)), *endpoint.args, **endpoint.kwargs)
     environment = Environment(broker, _once, on_start, substitute)
     if not broker.is_dry_run:
-        environment.keep_progress = _keep_progress
+        environment.keep_progress, environment.streams = _keep_progress, _streams
+        environment.writes_inline = current_stop.get() is None  # only a worker's threads have one
     report = handle(view, request, environment)
     if not substitute:
         log_and_release(report)
@@ -278,6 +284,12 @@ def _once(key: str, run_id: str, function: Callable[[], str]) -> str:
     from .models import Receipt  # here, so that a models module can import a workflow
 
     return Receipt.once(key, run_id, function)
+
+
+def _streams() -> Store:
+    from .client import streams
+
+    return streams
 
 
 def _keep_progress(progressed: Progressed) -> None:

@@ -48,3 +48,10 @@ class ChargeAttempt(models.Model):
 
     def __str__(self) -> str:
         return f"{self.order}: {self.outcome}"
+
+
+class Customer(models.Model):
+    country = models.CharField(max_length=2, blank=True)
+
+    def __str__(self) -> str:
+        return f"Customer {self.pk}"

@@ -193,3 +193,27 @@ def steady(bench):
     for name in ("worker", "database"):
         _, middle, last = ({"MB": peaks[f"{name} {third}"]} for third in (1, 2, 3))
         bench.cost(f"The {name} in the last third", "MB", last, middle, "the middle third", 1.1)
+
+
+@group()
+def streams(bench):
+    flood, one, many = bench.alternate(
+        ("ours_watching", "flood", {"count": 100_000}),
+        ("ours_watching", "readers", {"count": 1, "runs": 1}),
+        ("ours_watching", "readers", {"count": 500, "runs": 5}),
+    )
+    bench.bound(f"100,000 calls of emit, in {flood['chunks']:.0f} rows", "s", flood, 2)
+    bench.bound(f"From emit to a reader, whose median is {one['median ms']:.0f} ms", "99% ms", one, 150)
+    bench.cost("500 readers of 5 runs", "queries/s", many, one, "One reader", 2)
+    bench.cost("The same", "median ms", many, one, "One reader", None)
+
+
+@group()
+def batches(bench):
+    for title, is_replayed in [("in one call", False), ("with a replay after each", True)]:
+        [own] = bench.alternate(
+            ("ours_watching", "batches", {"count": 5000, "is_replayed": is_replayed}), rounds=1
+        )
+        late, early = ({"batches/s": own[fifth]} for fifth in ("late", "early"))
+        bench.row(f"The last fifth of 5,000 batches, {title}", "batches/s", late, early, "The first", 0.8)
+        bench.bound("The worker's growth after the first fifth", "growth MB", own, 20)

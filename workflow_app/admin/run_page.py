@@ -3,9 +3,10 @@
 from collections import defaultdict
 from contextlib import suppress
 from copy import copy
+from datetime import datetime
 from functools import cached_property
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from django.contrib import messages
@@ -18,20 +19,31 @@ from django.shortcuts import get_object_or_404
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from ..client import reasons
+from ..client import reasons, streams
 from ..client.reasons import Reason
 from ..execution.broker import Feature
 from ..host import clock
 from ..host.sql import SQL
-from ..models import Delivery, RunProgress, RunStep, StepConfigDecision, WorkflowRun
+from ..models import Delivery, RunProgress, RunStep, StepConfigDecision, StreamChunk, WorkflowRun
 from ..models.records import to_datetime
-from ..protocol import history, values
+from ..protocol import history, results, values
 from ..protocol.answers import MAX_ERROR_LENGTH
 from ..protocol.messages import RunAddress
 from ..records.listing import Watchdog
 from ..records.updates import TOO_LATE
 from .actions import ACTIONS, Action
-from .pages import FAULTS, Reader, RunPages, ends_of, isolated, json_tree, label_links, moment, state_badge
+from .pages import (
+    FAULTS,
+    Reader,
+    RunPages,
+    ends_of,
+    isolated,
+    json_tree,
+    label_links,
+    moment,
+    state_badge,
+    visible,
+)
 from .timeline import MAX_ERROR, MAX_STACK, PHASES, DeliveryRow, Scale, StepRow, Value, idle_calls
 
 Run, Step = WorkflowRun.State, RunStep.State
@@ -41,6 +53,7 @@ STEPS_A_PAGE = 200
 MAX_ATTEMPTS = 1000
 MAX_DECISIONS = 200
 MAX_ROWS = 50
+MAX_CHUNKS = 500
 # How many steps, and how many children, are named above the timeline
 MAX_NAMED = 5
 # Characters of one value, and of all the outputs on a page, that are shown in place
@@ -159,10 +172,11 @@ class RunPage:
         self._calls = idle_calls(run) if self.knows_calls and not run.has_ended else {}
 
         # The last page comes first, since a run's latest steps are those that need a look.
-        paginator = Paginator(range(1, run.step_count + 1), STEPS_A_PAGE)
+        self._batches_since, hidden = self._fold_batches()
+        paginator = Paginator([n for n in range(1, run.step_count + 1) if n not in hidden], STEPS_A_PAGE)
         self.page = paginator.get_page(page_number or paginator.num_pages)
         self.page_numbers = paginator.get_elided_page_range(self.page.number)
-        self._numbers = (self.page.start_index(), self.page.end_index())
+        self.numbers = list(self.page)
         previews = _preview("output", min(MAX_VALUE, MAX_OUTPUTS // max(len(self.page), 1)))
         self._steps = RunStep.objects.filter(run=run).defer("output_json").annotate(**previews)
 
@@ -172,6 +186,41 @@ class RunPage:
             row.bars, row.cuts = list(map(scale.bar, row.stretches)), scale.cuts_in(row.stretches)
         phases = {each.phase for each in drawn}
         self.legend = [(phase, title) for phase, title in PHASES.items() if phase in phases]
+
+    def _fold_batches(self) -> tuple[dict[int, datetime], set[int]]:
+        """A batch stands for those before it, unless one needed another attempt. Returns when the first of
+        those was queued, by the number of the one that is shown, and the numbers of the others."""
+        steps = RunStep.objects.filter(run=self.run).annotate(start=Left("output_json", 20))
+        batches = steps.filter(start__startswith=results.BATCH).order_by("number")
+        since, hidden, attempts = dict[int, datetime](), set[int](), dict[int, int]()
+        for number, start, queued_at, attempts[number] in batches.values_list(
+            "number", "start", "queued_at", "attempts"
+        ):
+            is_folded = not start.startswith(f"{results.BATCH}:1,") and attempts.get(number - 1, 2) <= 1
+            since[number] = since.pop(number - 1) if is_folded else queued_at
+            hidden.update([number - 1] * is_folded)
+        return since, hidden
+
+    @cached_property
+    def stream(self) -> dict[str, Any]:
+        """Its end, with the texts that a step has emitted in a row joined."""
+        key = streams.key_of(RunAddress(self.run.run_id, "", self.run.created_ms))
+        chunks = StreamChunk.objects.filter(stream=key, values_json__isnull=False).order_by("-last_offset")
+        parts: list[tuple[str, str]] = []
+        size, is_cut = 0, False
+        for step, text in chunks.values_list("step", "values_json")[: MAX_CHUNKS + 1].iterator(10):
+            if is_cut := size > MAX_VALUE or len(parts) == MAX_CHUNKS:
+                break
+            emitted = values.decode(self._reader.value(text or "", history.RUN))
+            emitted = emitted if isinstance(emitted, list) else [f"{emitted}\n"]
+            text = "".join(each if isinstance(each, str) else f"{values.dumps(each)}\n" for each in emitted)
+            parts.insert(0, (step, text[-MAX_VALUE:]))
+            size += len(text)
+        joined = [
+            (isolated(step), visible("".join(x for _step, x in some)))
+            for step, some in groupby(parts, itemgetter(0))
+        ]
+        return {"parts": joined, "is_cut": is_cut or size > MAX_VALUE}
 
     @cached_property
     def pending(self) -> list[StepRow]:
@@ -199,22 +248,25 @@ class RunPage:
         value = values.decode(self._reader.value(kept.value_json, history.RUN))
         match value:
             case {"done": int(done), "total": int(total), **rest} if not rest and 0 <= done <= total:
-                return {"step": isolated(kept.step), "done": done, "total": total}
-        return {"step": isolated(kept.step), "tree": json_tree(value)}
+                return {"step": kept.step and isolated(kept.step), "done": done, "total": total}
+        return {"step": kept.step and isolated(kept.step), "tree": json_tree(value)}
 
     @cached_property
     def rows(self) -> list[StepRow]:
         requests = defaultdict(list)
-        latest = self._deliveries().filter(step_number__range=self._numbers).order_by("-id")[:MAX_ATTEMPTS]
+        latest = self._deliveries().filter(step_number__in=self.numbers).order_by("-id")[:MAX_ATTEMPTS]
         for delivery in sorted(latest, key=lambda each: (each.started_at, each.pk)):
             requests[delivery.step_number].append(DeliveryRow(delivery, self._reader))
-        rows = self._rows(self._steps.filter(number__range=self._numbers))
+        rows = self._rows(self._steps.filter(number__in=self.numbers))
         done = 0
         if rows:  # count the members of the first group that are on earlier pages
             number, size = rows[0].step.number, rows[0].step.group_size
             done = RunStep.objects.filter(run=self.run, number__lt=number, group_size=size).count() % size
         for row in rows:
-            row.requests = requests[row.step.number]
+            row.requests, row.batches_since = (
+                requests[row.step.number],
+                self._batches_since.get(row.step.number),
+            )
             if (size := row.step.group_size) > 1:
                 row.place = "first" if done == 0 else "last" if done == size - 1 else "inner"
             done = (done + 1) % size
@@ -263,7 +315,7 @@ class RunPage:
     def decisions(self) -> list[DecisionRow]:
         """If there are too many: those that went wrong, and then those of this page's steps."""
         went_wrong = When(action__in=[Decided.WARN, Decided.FAIL], then=0)
-        weight = Case(went_wrong, When(step_number__range=self._numbers, then=1), default=2)
+        weight = Case(went_wrong, When(step_number__in=self.numbers, then=1), default=2)
         made = StepConfigDecision.objects.filter(run=self.run).order_by(weight, "id")[:MAX_DECISIONS]
         content = attrgetter("step_number", "action", "route", "wanted", "effective")
         alike = groupby(sorted(made, key=attrgetter("step_number", "pk")), content)

@@ -17,6 +17,7 @@ from django.utils.translation import gettext_lazy as _
 from ..client.reasons import length
 from ..codecs import files
 from ..engine.store.formats import called_step
+from ..execution.steps.batches import Place
 from ..host import clock
 from ..models import Delivery, EngineLine, EngineMessage, EngineRun, RunStep, WorkflowRun
 from ..models.records import to_datetime
@@ -243,9 +244,11 @@ class StepRow:
         self.cuts: list[str] = []
         # first, inner or last, in a group
         self.place = ""
+        # Of a batch: when the first of those that it stands for was queued
+        self.batches_since: datetime | None = None
+        self.batch = Place.of(step.output_start) if step.output_size == len(step.output_start) else None
         self.name, self.subject = isolated(step.name), isolated(step.subject)
         self.output = Value(str(step.number), step.kind, step.output_start, step.output_size, reader)
-        self.took = length((step.ended_at or now) - step.queued_at)
         # Of the ``Run`` steps, only an undo has a subject, which says why it was needed.
         self.is_undo = step.kind == history.RUN and bool(step.subject)
         is_unattempted = step.state == State.SUCCEEDED and not step.attempts
@@ -255,6 +258,10 @@ class StepRow:
         is_readable = step.kind in history.WAITS and not self.output.is_cut
         fields = values.decode(self.output.start) if is_readable else None
         self._fields: dict[str, Any] = fields if isinstance(fields, dict) else {}
+
+    @property
+    def took(self) -> str:
+        return length((self.step.ended_at or self.now) - (self.batches_since or self.step.queued_at))
 
     @cached_property
     def state(self) -> tuple[str, object]:
@@ -285,6 +292,7 @@ class StepRow:
             f"×{step.attempts}" if step.attempts > 1 else "",
             f"{kind} ×{count:,}" if count else kind,
             *(f"{n:,} {label}" for state, label, n in ends if state != State.SUCCEEDED),
+            _("batch %s") % f"{self.batch.batches:,}" if self.batch else "",
             _("timed out") if timed_out else "",
             self._part_in_race if step.in_race else _("parallel") if self.place else "",
         ]
@@ -325,7 +333,8 @@ class StepRow:
     @cached_property
     def stretches(self) -> list[Stretch]:
         attempts = [request.delivery for request in self.requests if not request.asked]
-        return stretches(self.step, attempts, self.now)
+        since, own = self.batches_since, stretches(self.step, attempts, self.now)
+        return [Stretch("running", since, own[0].start), *own] if since and since < own[0].start else own
 
     @property
     def _part_in_race(self) -> object:

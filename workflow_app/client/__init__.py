@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -36,14 +37,15 @@ from .definitions import Definition
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from . import following as _following
     from . import schedules as _schedules
     from . import status as _status
     from . import steering as _steering
 else:
     # These need the models, so they load on first use: a models module may import the client.
-    _schedules, _status, _steering = (
+    _following, _schedules, _status, _steering = (
         SimpleLazyObject(partial(import_module, name, __name__))
-        for name in (".schedules", ".status", ".steering")
+        for name in (".following", ".schedules", ".status", ".steering")
     )
 
 
@@ -136,6 +138,21 @@ class Client:
         while (pause := wait.next_pause()) is not None:
             time.sleep(pause)
         return wait.result
+
+    def stream(
+        self, run_id: Key, *, after: int | None = None, timeout: Duration | None = None
+    ) -> Iterator[listings.StreamEvent]:
+        """What a run's steps emit after that offset, as it comes, up to an event for the run's end."""
+        with closing(_following.follow(_following.Reader(run_id, after, timeout))) as events:
+            yield from filter(None, events)
+
+    async def astream(
+        self, run_id: Key, *, after: int | None = None, timeout: Duration | None = None
+    ) -> AsyncIterator[listings.StreamEvent]:
+        async with aclosing(_following.afollow(_following.Reader(run_id, after, timeout))) as events:
+            async for event in events:
+                if event:
+                    yield event
 
     async def atrigger(
         self, target: Target, payload: Any = None, **options: "Unpack[TriggerOptions]"

@@ -98,7 +98,7 @@ def _counts_of_group(log: RunLog) -> dict[str, int] | None:
 def _unfinished(log: RunLog, progress: RunProgress | None) -> str | None:
     """The name of a step that has reported progress, and has no result yet."""
     done = {step.number for step in log.steps if not step.pending_state}
-    return progress.step if progress and progress.step_number not in done else None
+    return progress.step if progress and progress.step and progress.step_number not in done else None
 
 
 def _is_younger(record: WorkflowRun, log: RunLog) -> bool:

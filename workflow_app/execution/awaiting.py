@@ -28,7 +28,7 @@ def wait_for(awaitable: Awaitable[Any], stop: Stop) -> Any:
     # Pretend that the loop has called this thread, so that the async ORM uses this thread's connections.
     caller = vars(SyncToAsync.threadlocal)
     before = {**caller}
-    caller.update(main_event_loop=_loop(), main_event_loop_pid=os.getpid(), task_context=None)
+    caller.update(main_event_loop=loop(), main_event_loop_pid=os.getpid(), task_context=None)
     try:
         outcome = async_to_sync(_watch)(awaitable, stop)
     finally:
@@ -83,14 +83,14 @@ async def _outcome(awaitable: Awaitable[Any]) -> list[Any]:
         return [error, True]
 
 
-def _loop() -> asyncio.AbstractEventLoop:
+def loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if (pid := os.getpid()) not in _loops:
-            _loops[pid] = loop = asyncio.new_event_loop()
+            _loops[pid] = new = asyncio.new_event_loop()
             threading.Thread(
-                target=Context().run, args=[_keep_running, loop], name="workflow-async", daemon=True
+                target=Context().run, args=[_keep_running, new], name="workflow-async", daemon=True
             ).start()
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()  # until it is running
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), new).result()  # until it is running
         return _loops[pid]
 
 

@@ -37,6 +37,7 @@ from .runner import Runner
 from .saga import Saga
 from .steps import events
 from .steps.base import WITHDRAWN, Step
+from .steps.batches import Batches
 from .steps.call import Call, CallResult
 from .steps.children import ContinueAsNew, Invoke, InvokeResult, Map
 from .steps.events import EventResult, Webhook, WebhookResult
@@ -44,6 +45,8 @@ from .steps.run import AttemptOptions, Catch, Run, RunStepOptions, read_result
 from .steps.sleep import Sleep, SleepUntil
 
 if TYPE_CHECKING:
+    from django.db.models import QuerySet
+
     from ..views import WorkflowView
 
     _Adapter = logging.LoggerAdapter[logging.Logger]
@@ -157,8 +160,12 @@ class WorkflowContext(Generic[Payload]):
         return RunLogger(self._runner)
 
     def progress(self, value: Any) -> None:
-        """Inside a step: report a small value, for ``Client.status`` and the admin. It is cheap to call."""
+        """Report a small value, for ``Client.status`` and the admin. It is cheap to call."""
         self._runner.progress(value)
+
+    def emit(self, value: Any) -> None:
+        """Inside a step: add a value to the run's stream, for ``Client.stream``. It is cheap to call."""
+        self._runner.emit(value)
 
     @overload
     def run(
@@ -376,6 +383,18 @@ class WorkflowContext(Generic[Payload]):
         """Start a child run for each payload, at most ``parallelism`` at a time, and return their results."""
         child = Invoke(name, target, None, run_id=None, returns=returns, **options)
         return Map(child, payloads, parallelism).results(self._runner)
+
+    def batches(
+        self,
+        name: str,
+        queryset: "QuerySet[Any, T]",
+        function: Callable[[list[T]], object],
+        *,
+        size: int = 1000,
+        **options: "Unpack[RunStepOptions]",
+    ) -> int:
+        """Call ``function`` with each ``size`` rows in a step of its own, and return the number of rows."""
+        return Batches(name, queryset, function, size, options).run(self._runner)
 
     def parallel(self, *steps: Step[Any]) -> list[Any]:
         """Run steps side by side, each in its own delivery, and return their results in declared order."""

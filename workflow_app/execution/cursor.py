@@ -2,6 +2,7 @@
 
 import hashlib
 import traceback
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ class Cursor:
         # Of the step that the workflow declares next
         self.number = 1
         self._skipped_patch: StepEntry | None = None
+        # How often each name occurs among the results before that number
+        self._names, self._counted_to = Counter[str](), 1
 
     def take(self, name: str, kind: str) -> StepEntry | None:
         """Move past the next step if it is this one, alone and with a result: all that most replays do."""
@@ -85,8 +88,10 @@ class Cursor:
 
     def idempotency_key(self, name: str, earlier_members: Sequence[Step[Any]]) -> str:
         """By name and occurrence, not by number: a step added before this one does not change it."""
-        earlier = [self.history.result(number) for number in range(1, self.number)]
-        occurrence = sum(step is not None and step.name == name for step in (*earlier, *earlier_members))
+        earlier = map(self.history.result, range(self._counted_to, self.number))
+        self._names.update(step.name for step in earlier if step)
+        self._counted_to = self.number
+        occurrence = self._names[name] + sum(step.name == name for step in earlier_members)
         identity = values.dumps([self.history.first.message_id, name, occurrence])
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
 

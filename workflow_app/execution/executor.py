@@ -32,6 +32,7 @@ from ..protocol.requests import Request
 from ..protocol.settings import NO_SETTINGS, StepSettings
 from .broker import Publisher
 from .cursor import Cursor, workflow_line
+from .emitting import Store
 from .held_values import HeldValues
 from .outcomes import (
     Ask,
@@ -72,6 +73,8 @@ class Environment:
     # Gives the step to execute in place of the declared one, for tests and replays
     substitute: Substitute | None = None
     keep_progress: Callable[[Progressed], None] = lambda progressed: None
+    streams: Callable[[], Store] | None = None
+    writes_inline: bool = False
     # Of the delivery in hand. A call that goes on makes a new one for each.
     report: DeliveryReport = field(init=False)
 
@@ -98,6 +101,8 @@ class Executor(Runner):
         self._pending: Publish | None = None
         self._executing: Attempt | None = None
         self._progress: Progress | None = None
+        # What the workflow reports between its steps
+        self._own_progress: Progress | None = None
         # A later generation has been accepted already.
         self._may_finish = allow_empty or history.first.call_type == CONTINUED
         self._canceled_from = history.canceled_from
@@ -126,6 +131,8 @@ class Executor(Runner):
             # With a pending result, whatever came after it recurs on the next replay.
             return self._pending or self._outcome or Fail(error)
         finally:
+            if self._own_progress:
+                self._own_progress.close()
             if not (self._pending or isinstance(self._outcome, Publish | Concluded)):
                 self._report_care()
             # A failure's frames lead back to this object, which must not close that cycle.
@@ -237,13 +244,30 @@ class Executor(Runner):
         self._may_go_on &= self._pending is None  # only a replay would print the line
         return not self._executing and bool(self._pending or self._outcome or self._cursor.was_here)
 
-    def progress(self, value: object) -> None:
+    def progress(self, value: object, step: str = "") -> None:
+        keep = self._environment.keep_progress
+        if attempt := self._executing:
+            if self._own_progress and not self._progress:
+                self._own_progress.close()  # or its last value could come after this one
+            self._progress = self._progress or Progress(attempt.run, keep)
+            self._progress.set(value, attempt.report)
+        elif not self._outcome and (self._pending or (self._cursor.is_at_end and not self._cursor.was_here)):
+            self._own_progress = self._own_progress or Progress(self.request.run, keep)
+            self._own_progress.set(value, StepReport(self.number - 1, step, RUN, 1))
+
+    def emit(self, value: object) -> None:
         if not (attempt := self._executing):
-            return super().progress(value)
-        self._progress = self._progress or Progress(
-            attempt.run, attempt.report, self._environment.keep_progress
-        )
-        return self._progress.set(value)
+            return super().emit(value)
+        if emitter := attempt.emitter or attempt.open_stream():
+            emitter.emit(value)
+        return None
+
+    def peek(self, ahead: int) -> StepEntry | None:
+        is_plain = not (self._outcome or self._executing) and self._canceled_from is None
+        return self._cursor.history.result(self.number + ahead) if is_plain else None
+
+    def skip(self, count: int) -> None:
+        self._cursor.number += count
 
     def fail(self, error: Exception, *, final: bool = False) -> NoReturn:
         self._stop(Fail(error, self.step_name, final))
@@ -445,7 +469,15 @@ class Executor(Runner):
         key = partial(self._cursor.idempotency_key, step.name, steps[:index])
         stop = current_stop.get() or Stop()
         return step, Attempt(
-            self.request, report, self._broker, environment.once, key, self._raise_if_stopped, stop
+            self.request,
+            report,
+            self._broker,
+            environment.once,
+            key,
+            self._raise_if_stopped,
+            stop,
+            environment.streams,
+            environment.writes_inline,
         )
 
     def _perform(self, step: LocalStep[Any], attempt: Attempt) -> Publish:

@@ -238,3 +238,14 @@ def write_waiter(waiter: Waiter) -> Json:
     deadline = int(waiter.deadline.timestamp()) if waiter.deadline else 0
     headers = titled_headers({h.RUN_ID: waiter.run_id})
     return {"url": waiter.url, "headers": headers, "deadline": deadline, "timeoutUrl": waiter.url}
+
+
+@dataclass(frozen=True)
+class StreamEvent:
+    """Progress and the end are not stored, and have the offset of the event before them."""
+
+    offset: int
+    kind: Literal["data", "rollback", "progress", "end"]
+    step: str | None = None
+    attempt: str | None = None
+    value: Any = None

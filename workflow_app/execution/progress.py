@@ -65,10 +65,10 @@ class Progressed(NamedTuple):
 
 
 class Progress:
-    """One attempt's progress. Another thread writes it, so no step waits and no transaction hides it."""
+    """Another thread writes it, so no step waits and no transaction hides it."""
 
-    def __init__(self, run: RunAddress, step: StepReport, keep: Callable[[Progressed], None]) -> None:
-        self._run, self._step, self._keep = run, step, keep
+    def __init__(self, run: RunAddress, keep: Callable[[Progressed], None]) -> None:
+        self._run, self._keep = run, keep
         self._latest = self._written = ""
         self._next_write = 0.0
         self._is_watched = False
@@ -76,7 +76,8 @@ class Progress:
         # Another thread could not join a test's transaction, and would commit outside it.
         self._is_in_test = any(map(is_test_block, connection().atomic_blocks))
 
-    def set(self, value: object) -> None:
+    def set(self, value: object, step: StepReport) -> None:
+        self._step = step
         self._latest = values.encode(value, "The progress", MAX_SIZE, setting="context.progress")
         if self._is_in_test:
             if time.monotonic() >= self._next_write and not in_callers_transaction(connection()):

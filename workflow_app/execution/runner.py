@@ -65,8 +65,18 @@ class Runner:
         """Whether to drop a log line, because an earlier replay has logged it or the next one will."""
         return False
 
-    def progress(self, value: object) -> None:
-        raise UsageError("context.progress() belongs to a step: call it inside the step's function.")
+    def progress(self, value: object, step: str = "") -> None:
+        """Between steps, ``step`` names what it is about."""
+
+    def emit(self, value: object) -> None:
+        raise UsageError("context.emit() belongs to a step: call it inside the step's function.")
+
+    def peek(self, ahead: int) -> StepEntry | None:
+        """The result of the step that is so many after the next, if the workflow may ``skip`` to it."""
+        return None
+
+    def skip(self, count: int) -> None:
+        pass
 
     def recorded(self, name: str, kind: str) -> StepEntry | None:
         """A shortcut past ``steps`` for a step that has its result."""

@@ -23,3 +23,5 @@ from .records import RunLabel as RunLabel
 from .records import RunStep as RunStep
 from .records import StepConfigDecision as StepConfigDecision
 from .records import WorkflowRun as WorkflowRun
+from .streams import Stream as Stream
+from .streams import StreamChunk as StreamChunk

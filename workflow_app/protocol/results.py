@@ -72,3 +72,7 @@ def write_event_data(text: str) -> bytes:
 
 def read_event_data(data: bytes) -> bytes:
     return data[1:] if data.startswith(b" ") and read_request(data[1:]) else data
+
+
+# How the result of one of ``context.batches`` begins
+BATCH = '{"@batch"'

@@ -27,7 +27,16 @@ from ..execution.broker import broker_class, get_broker
 from ..execution.listings import FailedRun, RunFilter
 from ..host import clock
 from ..host.database import chunks, writing
-from ..models import EngineEntry, Receipt, RecordedEntry, RunProgress, WorkflowRun
+from ..models import (
+    EngineEntry,
+    EngineRun,
+    Receipt,
+    RecordedEntry,
+    RunProgress,
+    Stream,
+    StreamChunk,
+    WorkflowRun,
+)
 from ..models.records import LIVE_STATES, to_datetime
 from ..protocol.durations import Duration, to_seconds
 from ..protocol.reports import RunState
@@ -65,7 +74,7 @@ def prune(
         stages["unclaimed events"] = engine.prune_events(retention)
         stages["idle keys"] = engine.prune_keys(retention)
     stages["receipts"] = pruner.prune_receipts()
-    stages["records"] = chain(pruner.prune_progress(), pruner.prune_records())
+    stages["records"] = chain(pruner.prune_progress(), pruner.prune_streams(), pruner.prune_records())
     if conf.LARGE_VALUE_STORAGE:
         stages["stored files"] = _StoredFiles(retention).prune()
     deleted = Counter(dict.fromkeys(stages, 0))
@@ -130,6 +139,22 @@ class _Pruner:
             kept_since = self._kept_since({row.run_id for row in rows})
             with writing():
                 old.filter(run_id__in=[row.run_id for row in rows if not kept_since[row.run_id]]).delete()
+            yield 0
+
+    def prune_streams(self) -> Iterator[int]:
+        """They are not counted either. One goes with the last run that has written to it."""
+        old = Stream.objects.filter(written_at__lt=self._retention.cutoff)
+        for rows in () if self._retention.dry_run else batches(old):
+            kept_since = self._kept_since({row.run_id for row in rows})
+            for row in rows:
+                # A later run of that id has a stream of its own, but a later generation shares this one.
+                is_shared = engine.has_tables() and EngineRun.objects.filter(first_id=row.key).exists()
+                if not (
+                    is_shared or any(since <= row.written_at + CLOCK_SKEW for since in kept_since[row.run_id])
+                ):
+                    with writing():
+                        if old.filter(key=row.key).delete()[0]:
+                            StreamChunk.objects.filter(stream=row.key).delete()
             yield 0
 
     def prune_records(self, **among: object) -> Iterator[int]:

@@ -15,7 +15,7 @@ from ..engine.runs.events import OWNER
 from ..engine.store.histories import load_history
 from ..host import targets
 from ..host.targets import Target, declared_type, workflow_name
-from ..models import EngineRun
+from ..models import EngineRun, StreamChunk
 from ..protocol.durations import Duration, to_seconds, to_timestamp
 from ..protocol.names import Key, check_step_name, full_run_id
 from ..protocol.reports import RunState, live_state
@@ -90,6 +90,12 @@ class Run:
     def steps(self) -> list[Step]:
         """The steps that have begun, in the order that the workflow declares them."""
         return self._driver.journal.steps(self._row())
+
+    @property
+    def stream(self) -> list[Any]:
+        """The values that its steps have emitted so far, without those of failed attempts."""
+        chunks = StreamChunk.objects.filter(stream=self._row().identity).order_by("last_offset")
+        return [value for each in chunks for value in chain.read(each.values_json, "The stream", None) or ()]
 
     @property
     def children(self) -> list["Run"]:

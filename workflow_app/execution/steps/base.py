@@ -1,5 +1,6 @@
 """What every step kind has, and the two ways in which a step gets its result."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ...protocol.reports import StepReport
 from ...protocol.requests import Request
 from ...protocol.settings import NO_SETTINGS, StepSettings
 from ..broker import Publisher, usable
+from ..emitting import Emitter, Store
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -24,6 +26,8 @@ Receipts = Callable[[str, str, Callable[[], str]], str]
 
 # Stands for the result of a member that has lost its race
 WITHDRAWN = object()
+
+_opening = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -38,10 +42,22 @@ class Attempt:
     # Raises again whatever ended the delivery inside the step, in case its function swallowed that
     raise_if_stopped: Callable[[], None]
     stop: Stop
+    # Nothing in a replay, which leaves the stream as it is
+    streams: Callable[[], Store] | None = None
+    # Whether another thread could not write to the stream, as inside a test's transaction
+    writes_inline: bool = False
+    emitter: Emitter | None = None
 
     @property
     def run(self) -> RunAddress:
         return self.request.run
+
+    def open_stream(self) -> Emitter | None:
+        with _opening:  # the step's own threads may emit too
+            if self.streams and not self.emitter:
+                source = (self.run, self.report.name, self.idempotency_key(), self.stop)
+                self.emitter = Emitter(self.streams(), *source, is_inline=self.writes_inline)
+        return self.emitter
 
     @property
     def step(self) -> StepAddress:

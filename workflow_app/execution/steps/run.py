@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ...codecs import chain, encryption
 from ...exceptions import Canceling, NonRetryableError, RetryAfterError, StepFailed, StepTimeout, UsageError
+from ...host.database import connection
 from ...protocol import errors, results, values
 from ...protocol.answers import ErrorDetails
 from ...protocol.durations import Duration
@@ -93,6 +94,8 @@ class Run(LocalStep[T]):
                 attempt.stop.check_time()  # the timeout may be what caused it
                 raise
         except BaseException as error:
+            if attempt.emitter:
+                attempt.emitter.fail()
             if not self._records(type(error), attempt):
                 raise
             failure = results.CANCELED if type(error) is Canceling else write_failure(error)
@@ -142,10 +145,17 @@ class Run(LocalStep[T]):
         # Here, since the receipt of an attempt that did commit goes before either.
         if self.is_canceled:
             raise Canceling
+        # SQLite has one writer, which in an atomic step is this thread.
+        attempt.writes_inline |= self.atomic and connection().vendor == "sqlite"
+        if (attempt.request.attempt > 1 or attempt.request.cut_off) and (emitter := attempt.open_stream()):
+            emitter.take_back_earlier()
         if attempt.request.cut_off:
             raise _as_exception(attempt.request.cut_off)
         attempt.stop.check_time()
-        return around.step(self.name, partial(self._result, attempt))
+        out = around.step(self.name, partial(self._result, attempt))
+        if attempt.emitter:
+            attempt.emitter.finish()
+        return out
 
     def _result(self, attempt: Attempt) -> str:
         value = self.function()
@@ -153,6 +163,9 @@ class Run(LocalStep[T]):
             value = self._awaited(value, attempt)
         attempt.raise_if_stopped()
         attempt.stop.check_time()
+        return self.write(value)
+
+    def write(self, value: object) -> str:
         text = chain.to_json(value, f"The result of step {self.name!r}", self.returns)
         return chain.wrap(results.write_value(text).encode(), "step").decode()
 

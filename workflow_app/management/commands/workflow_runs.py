@@ -6,7 +6,7 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 from django.utils.text import Truncator
 
-from ...client import sending
+from ...client import Client, sending
 from ...client.reasons import conditions, length, local_time
 from ...client.status import of_log
 from ...models import WorkflowRun
@@ -34,9 +34,13 @@ class Command(WorkflowCommand):
         grace = "How late a delivery may be before its run is overdue (default: %(default)d s)."
         add("--grace", **DURATION, default=GRACE, help=grace)
         add("--limit", **COUNT, help=f"At most this many (default: {TABLE_LENGTH}, or all with --json).")
+        add("--stream", action="store_true", help="Print what the run emits until it ends, an event a line.")
         add("--json", action="store_true", help="Print one JSON object a line.")
 
     def handle(self, *args: Any, run_id: str | None, **options: Any) -> None:
+        if options["stream"]:
+            self._follow(run_id)
+            return
         # The outbox comes first, since a broker that refuses triggers may fail to list its runs too.
         is_stuck = options["overdue"] and run_id is None and self._note_outbox(options["grace"])
         if run_id is None:
@@ -58,6 +62,13 @@ class Command(WorkflowCommand):
             raise CommandError("Runs are overdue." if overdue > 1 else "A run is overdue.")
         if is_stuck:
             raise CommandError("The outbox holds what the broker lacks. `workflow_worker --burst` sends it.")
+
+    def _follow(self, run_id: str | None) -> None:
+        if run_id is None:
+            raise CommandError("--stream is about one run. Give its id.")
+        for event in Client().stream(run_id):
+            self.say_json(vars(event))
+            self.stdout.flush()
 
     def _note_outbox(self, grace: float) -> bool:
         stuck = list(sending.stuck(grace)[:TABLE_LENGTH])

@@ -50,6 +50,8 @@ class Command(WorkflowCommand):
             self.say(f"Admin:     http://{HOST}:{server.server_port}/admin/workflow_app/workflowrun/")
             self.say(f"Schedules: http://{HOST}:{server.server_port}/admin/workflow_app/workflowschedule/")
             self.say(f"Orders:    http://{HOST}:{server.server_port}/admin/shop/order/")
+            self.say(f"Backfill:  http://{HOST}:{server.server_port}/backfill/")
+            self.say(f"Answer:    http://{HOST}:{server.server_port}/answer/")
             self.say(f"Username:  {USERNAME}")
             self.say(f"Password:  {password}")
             self.say("Some sample runs fail on purpose, and are logged below. Ctrl-C stops the server.")
