@@ -29,7 +29,8 @@ from .measuring import wait_until  # noqa: E402
 
 @contextmanager
 def workers(count=1, *arguments):
-    command = [sys.executable, "-m", "django", "workflow_worker", "--processes", "0", *arguments]
+    call = "import django, sys; django.setup(); django.core.management.call_command(*sys.argv[1:])"
+    command = [sys.executable, "-c", f"import django.core.management; {call}", "workflow_worker", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     processes = [subprocess.Popen(command, **pipes) for _ in range(count)]
     try:
