@@ -75,7 +75,7 @@ class RunEventsView(View):
         with suppress(TimeoutError), closing(follow(reader, self.keep_alive)) as events:
             for event in events:
                 yield _spell(event)
-                if reader.patience < -self.wsgi_timeout:  # a busy stream never lets the reader time out
+                if reader.patience < 0:  # a busy stream would never let the reader time out
                     return
 
     async def _async_events(self, reader: "Reader") -> AsyncIterator[bytes]:

@@ -35,7 +35,7 @@ def work():
 
 def _calls_in_a_worker():
     command = [sys.executable, "-m", __spec__.name, "work", "{}"]
-    output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.run(command, capture_output=True, check=True).stdout
     assert not WorkflowRun.objects.exclude(state="succeeded").exists()
     return json.loads(output.splitlines()[-1])
 

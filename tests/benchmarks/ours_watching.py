@@ -12,7 +12,7 @@ from django.core.management import call_command
 from django.db.backends.signals import connection_created
 
 from workflow_app import Client
-from workflow_app.models import RunStep, StreamChunk
+from workflow_app.models import RunStep, StreamChunk, WorkflowRun
 
 from .watched import Fills, Floods, Ticks
 
@@ -63,7 +63,8 @@ def batches(count, is_replayed):
         run_id = Client().trigger(Fills, [] if is_replayed else None)
         steps = RunStep.objects.filter(state="succeeded")
         measuring.wait_until(
-            lambda: steps.count() == count, lambda: sizes.append(measuring.resident_megabytes(worker.pid))
+            lambda: WorkflowRun.objects.exclude(ended_at=None).exists(),
+            lambda: sizes.append(measuring.resident_megabytes(worker.pid)),
         )
         assert Client().result(run_id) == count
     ends, fifth = list(steps.order_by("number").values_list("ended_at", flat=True)), count // 5

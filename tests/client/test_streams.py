@@ -22,7 +22,7 @@ TEXT = "<b>one\n\nevent: end\r\u2028"
 
 
 class Open(RunEventsView):
-    wsgi_timeout, keep_alive = 0.1, 0.01
+    keep_alive = 0.01
 
     def has_permission(self, request, run_id):
         return True
@@ -81,6 +81,11 @@ def test_it_is_encrypted_and_needs_no_records(site, flow):
     assert "secret" not in StreamChunk.objects.get().values_json
 
 
+def test_the_progress_of_an_earlier_run_of_its_id_is_not_shown(site, flow):
+    site.run(site.serve(lambda context: context.run("a", lambda: context.progress(1)), "old"), run_id="same")
+    assert values(site.run(flow, {"say": []}, run_id="same").run_id) == ["succeeded"]
+
+
 def test_a_replay_adds_nothing(site, flow):
     run_id = site.run(flow, {"say": [1]}).run_id
     assert manage("replay_delivery", Delivery.objects.earliest("id").pk, "--execute").status == 0
@@ -110,8 +115,8 @@ def test_the_test_kit_reads_it(workflows, routes):
 
 
 class TestView:
-    def body(self, rf, run_id, **headers):
-        response = Open.as_view()(rf.get("/", headers=headers), run_id=run_id)
+    def body(self, rf, run_id, timeout=60, **headers):
+        response = Open.as_view(wsgi_timeout=timeout)(rf.get("/", headers=headers), run_id=run_id)
         assert (response["Content-Type"], response["X-Accel-Buffering"]) == ("text/event-stream", "no")
         return b"".join(response.streaming_content).decode()
 
@@ -124,7 +129,9 @@ class TestView:
         assert (end["event"], json.loads(end["data"])["value"], "secret" in body) == ("end", "failed", False)
 
     def test_under_wsgi_it_ends_soon_and_goes_on_from_the_last_event(self, site, flow, rf):
-        body = self.body(rf, site.start(flow, {"say": ["a", "b"], "sleep": 60}), **{"Last-Event-ID": "1"})
+        body = self.body(
+            rf, site.start(flow, {"say": ["a", "b"], "sleep": 60}), 1.5, **{"Last-Event-ID": "1"}
+        )
         assert ['"a"' in body, '"b"' in body, "\n\n:\n\n" in body, "event: end" in body] == [
             False,
             True,

@@ -8,11 +8,12 @@ from django.db import connections
 
 pytest.importorskip("pydantic_ai")
 
-from pydantic_ai import Agent, ModelRetry
+from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ModelRetry
 from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
+from tests.manual.pages import DOCS, blocks
 from workflow_app import FlowControl, StepSettings, current_context
 from workflow_app.contrib.pydantic_ai import Durable, run_agent
 from workflow_app.engine.runs import successors
@@ -52,6 +53,35 @@ def test_each_request_and_tool_call_is_a_step_with_its_settings_and_text_is_emit
 
     assert (run.result, run.stream, requests) == ("There are 1.", ["There ", "are 1."], [limit] * 4)
     assert ["count" in step.name for step in run.steps] == [False, True, False, True, False]
+
+
+def test_the_manuals_example_works(workflows, routes):
+    page = {"__name__": "docs.pydantic_ai"}
+    exec(dict(blocks(DOCS / "pydantic-ai.md"))["py"], page)
+    run = workflows.run(routes.serve(page["Ask"]), "Where is my order?")
+    assert "arrived broken" in run.result
+    assert "".join(run.stream) == run.result
+
+
+def test_a_tool_can_wait_for_approval(workflows, routes):
+    agent = Agent("test", name="clerk", output_type=[str, DeferredToolRequests], capabilities=[Durable()])
+    refunds = []
+    agent.tool_plain(lambda: refunds.append(None) or "refunded", name="refund", requires_approval=True)
+
+    def flow(context):
+        asked = run_agent(context, agent, "Refund it.")
+        decision = context.wait_for_event("decision", "approval").event_data
+        results = DeferredToolResults(
+            approvals={call.tool_call_id: decision for call in asked.output.approvals}
+        )
+        return run_agent(
+            context, agent, message_history=asked.all_messages(), deferred_tool_results=results
+        ).output
+
+    run = workflows.start(routes.serve(flow))
+    assert (run.state, refunds) == ("waiting", [])
+    assert "refunded" in run.notify("approval", True).result
+    assert refunds == [None]
 
 
 def test_an_agent_without_the_capability_is_refused(site):

@@ -42,6 +42,12 @@ def page(routes, workflows):
     return load
 
 
+def test_a_stream_is_printed(page, workflows, capsys):
+    streams = page("streams")
+    streams["print_answer"](streams["Answer"].trigger())
+    assert capsys.readouterr().out == "Four minutes."
+
+
 class TestStartingRuns:
     def test_an_event_is_accepted_once(self, page, workflows):
         receive = page("starting-runs")["receive"]

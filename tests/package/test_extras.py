@@ -15,6 +15,8 @@ LIBRARIES = {
     for extra, requirement in SETUP["options.extras_require"].items()
 }
 
+BRINGS = {"pydantic-ai": ["pydantic", "opentelemetry-api"]}
+
 PREAMBLE = """
 import io
 
@@ -63,6 +65,15 @@ assert run(double, payload_type=Decimal, result_type=Decimal) == Decimal(25)
 from opentelemetry import baggage, context as tracing
 tracing.attach(baggage.set_baggage("tenant", "7"))
 assert run(lambda context: context.run("step", lambda: baggage.get_baggage("tenant"))) == "7"
+""",
+    ),
+    "pydantic-ai": (
+        "",
+        """
+from pydantic_ai import Agent
+from workflow_app.contrib.pydantic_ai import Durable, run_agent
+agent = Agent("test", name="trial", capabilities=[Durable()])
+assert run(lambda context: run_agent(context, agent, "Hello").output).startswith("success")
 """,
     ),
     "prometheus": ("", 'assert "Metrics and probes are served" in work("--metrics-port=0")'),
@@ -132,12 +143,12 @@ def test_the_base_install_brings_no_optional_library(base):
 def test_an_extra_works_by_itself(reader, base, extra):
     settings, code = USES[extra]
     (reader.folder / f"{extra}_settings.py").write_text(f"from mysite.settings import *\n{settings}")
-    (reader.folder / f"{extra}_trial.py").write_text(PREAMBLE + code)
+    (reader.folder / "trial.py").write_text(PREAMBLE + code)
 
     reader.shell(f"pip install --no-compile '{reader.source}[{extra}]'")
     added = installed(reader) - base
     try:
-        assert added.intersection(LIBRARIES.values()) == {LIBRARIES[extra]}
-        reader.shell(f"python manage.py shell --settings {extra}_settings -c 'import {extra}_trial'")
+        assert added.intersection(LIBRARIES.values()) == {LIBRARIES[extra], *BRINGS.get(extra, ())}
+        reader.shell(f"python -B manage.py shell --settings {extra}_settings -c 'import trial'")
     finally:
         reader.shell(f"pip uninstall --yes {' '.join(added)}")

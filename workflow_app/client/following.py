@@ -13,6 +13,7 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db import Error, connections, reset_queries
+from django.db.models import Max
 
 from ..codecs import chain
 from ..conf import conf
@@ -21,7 +22,7 @@ from ..execution.broker import broker_class
 from ..execution.listings import StreamEvent
 from ..host.database import chunks, connection, is_test_block, is_uncommitted
 from ..host.stopping import is_delivering
-from ..models import RunProgress, Stream, StreamChunk
+from ..models import EngineRun, RunProgress, Stream, StreamChunk, WorkflowRun
 from ..protocol.durations import Duration, to_seconds
 from ..protocol.names import Key, full_run_id
 from ..protocol.settings import check_count
@@ -43,6 +44,12 @@ class Followed:
         # ``run_id`` moves on with the run's resumes.
         self.run_id, self.key = run_id, streams.find(run_id)
         self.next_question = 0.0
+        runs = EngineRun.objects if broker_class().is_local else WorkflowRun.objects
+        self._created_ms = runs.filter(run_id=run_id).aggregate(last=Max("created_ms"))["last"] or 0
+
+    def owns(self, progress: RunProgress | None) -> bool:
+        """An earlier run of its id may have left it."""
+        return progress is not None and (progress.created_ms or math.inf) >= self._created_ms
 
 
 class Reader:
@@ -138,13 +145,13 @@ def look(readers: Sequence[Reader]) -> None:
     ends = Stream.objects.only("last_offset").in_bulk({each.key for each in groups if each.key})
     progress, read = RunProgress.objects.in_bulk({each.run_id for each in groups}), cache(_read)
     for followed, group in groups.items():
-        stream = ends.get(followed.key)
+        stream, reported = ends.get(followed.key), progress.get(followed.run_id)
         for reader in group:
             try:
                 page = (
                     read(stream.key, reader.offset) if stream and stream.last_offset > reader.offset else []
                 )
-                reader.feed(page, progress.get(followed.run_id), states[followed])
+                reader.feed(page, reported if followed.owns(reported) else None, states[followed])
             except Error:
                 raise
             except Exception as error:

@@ -6,7 +6,8 @@ workflow's thread, and waits for the step's result.
 
 import asyncio
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from queue import SimpleQueue
@@ -44,6 +45,7 @@ class _Unit(NamedTuple):
 
 # Set in the tasks of an agent that a workflow drives. ``None`` in it says that the agent has ended.
 _units: ContextVar["SimpleQueue[_Unit | None]"] = ContextVar("units")
+_is_in_step = ContextVar("is_in_step", default=False)
 
 
 class _Backend(JournalCallableOperationBackend[StepSettings]):
@@ -53,7 +55,7 @@ class _Backend(JournalCallableOperationBackend[StepSettings]):
     async def execute(
         self, *, operation_id: Any, name: str, body: Any, cache_key: Any, config: StepSettings
     ) -> object:
-        if current_context() or (self.ignores_events and isinstance(operation_id, EventStreamHandlerId)):
+        if _is_in_step.get() or (self.ignores_events and isinstance(operation_id, EventStreamHandlerId)):
             return await body()
         unit = _Unit(name.replace("__", "."), body, config, copy_context(), Future())
         _units.get().put(unit)
@@ -122,7 +124,6 @@ def run_agent(
     if Durable.from_agent(agent) is None:
         raise UsageError("run_agent() needs an agent that has capabilities=[Durable()].")
     units: SimpleQueue[_Unit | None] = SimpleQueue()
-    has_ended = Future[None]()
 
     async def drive() -> AgentRunResult[T]:
         _units.set(units)
@@ -130,9 +131,9 @@ def run_agent(
             return await agent.run(prompt, **options)
         finally:
             units.put(None)
-            has_ended.set_result(None)
 
     running = asyncio.run_coroutine_threadsafe(drive(), awaiting.loop())
+    unit = None
     try:
         while unit := units.get():
             if unit.result.set_running_or_notify_cancel():
@@ -140,12 +141,16 @@ def run_agent(
     except BaseException:
         # The workflow pauses or fails, which the agent must not take for an error of its own.
         running.cancel()
-        wait([has_ended])
+        while unit:
+            with suppress(InvalidStateError):
+                unit.result.set_exception(asyncio.CancelledError())
+            unit = units.get()
         raise
     return running.result()
 
 
 async def _perform(unit: _Unit) -> object:
+    _is_in_step.set(True)
     own = copy_context()
     for variable, value in unit.variables.items():
         if variable not in own:

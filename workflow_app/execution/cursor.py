@@ -88,12 +88,21 @@ class Cursor:
 
     def idempotency_key(self, name: str, earlier_members: Sequence[Step[Any]]) -> str:
         """By name and occurrence, not by number: a step added before this one does not change it."""
-        earlier = map(self.history.result, range(self._counted_to, self.number))
-        self._names.update(step.name for step in earlier if step)
-        self._counted_to = self.number
+        self._count_names()
         occurrence = self._names[name] + sum(step.name == name for step in earlier_members)
         identity = values.dumps([self.history.first.message_id, name, occurrence])
         return hashlib.sha256(identity.encode()).hexdigest()[:32]
+
+    def skip(self, name: str, count: int) -> None:
+        """Move past so many results of that name, without a look at each."""
+        self._count_names()
+        self._names[name] += count
+        self.number = self._counted_to = self.number + count
+
+    def _count_names(self) -> None:
+        earlier = map(self.history.result, range(self._counted_to, self.number))
+        self._names.update(step.name for step in earlier if step)
+        self._counted_to = self.number
 
     def _recorded(self, number: int) -> StepEntry | None:
         return self.history.result(number) or self.history.plan(number)

@@ -87,7 +87,9 @@ class Emitter:
 
     def finish(self) -> None:
         """The step's function has returned. All is stored before its result is."""
-        if self._size:
+        if self._stop.is_dropped:
+            self.fail()
+        elif self._size:
             self._wait_for(partial(self._write, is_last=True))
         if self._error:
             raise self._error

@@ -266,8 +266,8 @@ class Executor(Runner):
         is_plain = not (self._outcome or self._executing) and self._canceled_from is None
         return self._cursor.history.result(self.number + ahead) if is_plain else None
 
-    def skip(self, count: int) -> None:
-        self._cursor.number += count
+    def skip(self, name: str, count: int) -> None:
+        self._cursor.skip(name, count)
 
     def fail(self, error: Exception, *, final: bool = False) -> NoReturn:
         self._stop(Fail(error, self.step_name, final))

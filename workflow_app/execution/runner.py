@@ -75,7 +75,7 @@ class Runner:
         """The result of the step that is so many after the next, if the workflow may ``skip`` to it."""
         return None
 
-    def skip(self, count: int) -> None:
+    def skip(self, name: str, count: int) -> None:
         pass
 
     def recorded(self, name: str, kind: str) -> StepEntry | None:

@@ -216,7 +216,7 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             name="Stream",
             fields=[
-                ("key", models.CharField(max_length=300, primary_key=True, serialize=False)),
+                ("key", models.CharField(max_length=255, primary_key=True, serialize=False)),
                 ("run_id", models.CharField(max_length=255)),
                 ("written_at", models.FloatField()),
                 ("last_offset", models.BigIntegerField(default=0)),
@@ -233,7 +233,7 @@ class Migration(migrations.Migration):
             name="StreamChunk",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
-                ("stream", models.CharField(max_length=300)),
+                ("stream", models.CharField(max_length=255)),
                 ("first_offset", models.BigIntegerField()),
                 ("last_offset", models.BigIntegerField()),
                 ("step", models.TextField()),

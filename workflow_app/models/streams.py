@@ -9,7 +9,7 @@ class Stream(AppModel):
     """Every writer locks it, so chunks commit in the order of their offsets."""
 
     # The same through a run's resumes and generations
-    key = models.CharField(primary_key=True, max_length=300)
+    key = models.CharField(primary_key=True, max_length=255)
     # Of its latest writer
     run_id = models.CharField(max_length=255)
     written_at = models.FloatField()
@@ -24,7 +24,7 @@ class StreamChunk(AppModel):
     """Values of one attempt, or its rollback. A rollback takes the place of all that attempt's chunks."""
 
     id = models.BigAutoField(primary_key=True)
-    stream = models.CharField(max_length=300)
+    stream = models.CharField(max_length=255)
     # Of its first value, or of the first that it takes back
     first_offset = models.BigIntegerField()
     last_offset = models.BigIntegerField()

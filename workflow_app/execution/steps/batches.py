@@ -103,7 +103,7 @@ class Batches:
         count = bisect_left(range(conf.MAX_STEPS), True, key=lambda index: place_at(index) is None)
         # The last is left to be replayed as any step is.
         place = place_at(count - 2) if count > 1 else None
-        runner.skip(count - 1 if place else 0)
+        runner.skip(self._name, count - 1 if place else 0)
         return place or Place()
 
     def _handle(self, place: Place, first_number: int) -> Place:

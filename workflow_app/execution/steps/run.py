@@ -3,8 +3,11 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from django.db import Error
 
 from ...codecs import chain, encryption
 from ...exceptions import Canceling, NonRetryableError, RetryAfterError, StepFailed, StepTimeout, UsageError
@@ -148,7 +151,9 @@ class Run(LocalStep[T]):
         # SQLite has one writer, which in an atomic step is this thread.
         attempt.writes_inline |= self.atomic and connection().vendor == "sqlite"
         if (attempt.request.attempt > 1 or attempt.request.cut_off) and (emitter := attempt.open_stream()):
-            emitter.take_back_earlier()
+            # A step that needs no database must not fail for this. Its first value would do it too.
+            with suppress(*(() if self.atomic else [Error])):
+                emitter.take_back_earlier()
         if attempt.request.cut_off:
             raise _as_exception(attempt.request.cut_off)
         attempt.stop.check_time()
