@@ -65,7 +65,7 @@ def test_a_tight_loop_writes_its_first_and_its_last_value(site, monkeypatch):
 @pytest.mark.parametrize(
     ("workflow", "message"),
     [
-        (lambda context: context.progress(1), "inside the step's function"),
+        (lambda context: context.emit(1), "inside the step's function"),
         (lambda context: context.run("work", lambda: context.progress("x" * 20_000)), "The progress"),
     ],
 )
