@@ -67,7 +67,8 @@ def soak(database, size, seed):
         fleet.finish()
         succeeded = {run_id: log.result for run_id, log in fleet.ended.items() if log.state == "succeeded"}
         results = {run_id: result for run_id, result in succeeded.items() if run_id in fleet.numbers}
-        kept = {log.run_id for log in Client().logs()} & fleet.ended.keys()
+        # A failed run stays, since it can be resumed.
+        kept = {log.run_id for log in Client().logs()} & succeeded.keys()
         writes = list(Write.objects.values_list("run_id", "step"))
         doubled = {run_id for (run_id, _), count in Counter(writes).items() if count > 1}
         for run_id in sorted(fleet.numbers.keys() & doubled | fleet.numbers.keys() - results.keys())[:SHOWN]:
@@ -85,7 +86,7 @@ def soak(database, size, seed):
         "seconds": round(time.monotonic() - began),
         f"runs, on {WORKERS} workers with a lease of {LEASE} s": len(fleet.numbers),
         "tasks with no options": len(fleet.tasks),
-        f"of all those, pruned by a KEEP of {KEEP} s": len(fleet.ended) - len(kept),
+        f"of all those, pruned by a KEEP of {KEEP} s": len(succeeded) - len(kept),
         "executions of steps": len(executions),
         "ticks of a schedule": len(ticks),
         "undos that were due": len(sagas) * len(UNDOS),
