@@ -148,8 +148,8 @@ class Run(LocalStep[T]):
         # Here, since the receipt of an attempt that did commit goes before either.
         if self.is_canceled:
             raise Canceling
-        # SQLite has one writer, which in an atomic step is this thread.
-        attempt.writes_inline |= self.atomic and connection().vendor == "sqlite"
+        if self.atomic and connection().vendor == "sqlite":
+            attempt.writes_inline = True  # SQLite has one writer, which is this thread
         if (attempt.request.attempt > 1 or attempt.request.cut_off) and (emitter := attempt.open_stream()):
             # A step that needs no database must not fail for this. Its first value would do it too.
             with suppress(*(() if self.atomic else [Error])):
