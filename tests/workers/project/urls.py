@@ -1,7 +1,7 @@
 from django.conf import settings
 from django.urls import path
 
-from . import edges, grouped, observed, timed, untidy, watched  # noqa: F401
+from . import edges, grouped, observed, timed, untidy, watched, workflows  # noqa: F401
 from .workflows import Visiting
 
 urlpatterns = [
@@ -9,3 +9,5 @@ urlpatterns = [
     for view in Visiting.__subclasses__()
     if view.__name__ not in getattr(settings, "UNKNOWN_WORKFLOWS", ())
 ]
+for name in getattr(settings, "UNKNOWN_WORKFLOWS", ()):
+    delattr(workflows, name)  # or a run would find it without its URL
