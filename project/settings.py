@@ -62,7 +62,6 @@ if DATABASES["default"]["ENGINE"].endswith("sqlite3"):
 if not os.environ.get("QSTASH_TOKEN"):  # tasks need the embedded engine
     TASKS = {"default": {"BACKEND": "workflow_app.tasks.WorkflowBackend"}}
 
-EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
 ROOT_URLCONF = "project.urls"
 LOGIN_URL = "admin:login"
 STATIC_URL = "static/"
