@@ -17,7 +17,7 @@ from workflow_app.protocol.settings import (
 
 from .strategies import flow_controls, json_values, step_settings, text, unless_refused, words
 
-OUR_ERRORS = r"must be|is not a|limits nothing"
+OUR_ERRORS = r"must be|is not a|limits nothing|retry_delay takes|a day at most"
 flow_values = words("parallelism=", "rate=", "period=", "1", "0", "20", "m", "s", ",", ", ", "=", "-", ".5")
 any_headers = st.fixed_dictionaries(
     {},

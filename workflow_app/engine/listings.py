@@ -194,13 +194,14 @@ def load(runs: Sequence[EngineRun]) -> list[StoredRun]:
     for message in EngineMessage.objects.filter(run__in=pks).order_by("id"):
         messages[message.run].append(message)
     parents = EngineRun.objects.in_bulk([run.parent for run in runs if run.parent])
-    return [StoredRun(run, parents.get(run.parent), entries[run.id], messages[run.id]) for run in runs]
+    kept = [run for run in runs if entries[run.id]]  # the others have been pruned meanwhile
+    return [StoredRun(run, parents.get(run.parent), entries[run.id], messages[run.id]) for run in kept]
 
 
 def with_first_entries(runs: Sequence[EngineRun]) -> list[tuple[EngineRun, EngineEntry]]:
     rows = EngineEntry.objects.filter(run__in=[run.id for run in runs], position=0)
     firsts = {entry.run: entry for entry in rows}
-    return [(run, firsts[run.id]) for run in runs]
+    return [(run, firsts[run.id]) for run in runs if run.id in firsts]
 
 
 def _log(stored: StoredRun) -> RunLog:

@@ -9,7 +9,7 @@ from django.test.utils import CaptureQueriesContext
 
 from tests.behaviour.helpers import Work, one_step
 from workflow_app import BrokerError, RunIdTaken, Schedule
-from workflow_app.models import WorkflowRun
+from workflow_app.models import EngineEntry, WorkflowRun
 from workflow_app.records.pruning import prune
 from workflow_app.testing import WorkflowTester
 
@@ -159,3 +159,9 @@ def test_an_endless_run_does_not_write_its_idempotency_keys_again(site):
 
     assert not [each for each in captured if re.search(r'(UPDATE|INTO) "?\w+engineevent', each["sql"])]
     assert site.client.notify("message", run_id=run_id, idempotency_key="first").outcome == "duplicate"
+
+
+def test_a_listing_leaves_out_a_run_that_is_pruned_while_it_is_read(site):
+    site.run(one_step(site, Work()))
+    EngineEntry.objects.all().delete()
+    assert list(site.client.logs()) == []
