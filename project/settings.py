@@ -62,6 +62,12 @@ if DATABASES["default"]["ENGINE"].endswith("sqlite3"):
 if not os.environ.get("QSTASH_TOKEN"):  # tasks need the embedded engine
     TASKS = {"default": {"BACKEND": "workflow_app.tasks.WorkflowBackend"}}
 
+_CONSOLE = "django.core.mail.backends.console.EmailBackend"
+if django.VERSION < (6, 1):
+    EMAIL_BACKEND = _CONSOLE
+else:
+    MAILERS = {"default": {"BACKEND": _CONSOLE}}
+
 ROOT_URLCONF = "project.urls"
 LOGIN_URL = "admin:login"
 STATIC_URL = "static/"

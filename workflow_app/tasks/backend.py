@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from django.core.checks import CheckMessage, Error
 from django.core.exceptions import ImproperlyConfigured
@@ -41,8 +41,15 @@ _NOT_BEGUN = dict.fromkeys(("started_at", "last_attempted_at", "finished_at"))
 _known_options: dict[object, tuple[RunOptions, dict[str, Any]]] = {}
 
 
+# Django's own class is not generic.
+if TYPE_CHECKING:
+    _Task = Task[..., Any]
+else:
+    _Task = Task
+
+
 @dataclass(frozen=True, kw_only=True)
-class WorkflowTask(Task[..., Any]):
+class WorkflowTask(_Task):
     """What ``@task`` makes, with the options of a job."""
 
     retries: int | None = None
