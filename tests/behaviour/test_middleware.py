@@ -233,6 +233,7 @@ def test_a_callers_headers_cannot_choose_what_is_carried(site):
         site.start(one_step(site, int), headers={"Workflow-App-Carried": '{"Tenant":{"name":"other"}}'})
 
 
+@pytest.mark.embedded_only
 def test_a_debounced_run_has_the_tenant_and_the_headers_of_its_payload(site):
     site.configure(MIDDLEWARE=[f"{__name__}.Tenant"])
     flow = site.serve(
@@ -245,6 +246,7 @@ def test_a_debounced_run_has_the_tenant_and_the_headers_of_its_payload(site):
     assert site.finish(run_id).result == ["globex"] * 3
 
 
+@pytest.mark.embedded_only
 def test_a_schedule_carries_the_tenant_that_made_it(site):
     site.configure(MIDDLEWARE=[f"{__name__}.Tenant"])
     flow = one_step(site, tenant.get)
