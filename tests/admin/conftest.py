@@ -40,7 +40,16 @@ class Page(HTMLParser):
 
     @property
     def links(self):
-        return [attributes["href"] for tag, attributes in self.tags if tag == "a"]
+        return [re.sub("[?&]ticket=.*", "", each["href"]) for tag, each in self.tags if tag == "a"]
+
+    def link(self, part):
+        """The whole address of the one link that has this in it."""
+        [found] = {each["href"] for tag, each in self.tags if tag == "a" and part in each["href"]}
+        return found
+
+    @property
+    def hidden(self):
+        return {each["name"]: each["value"] for _, each in self.tags if each.get("type") == "hidden"}
 
     @property
     def dots(self):
@@ -70,6 +79,14 @@ class Operator:
 
     def run(self, run_id, **query):
         return self.open("change", run_id, **query)
+
+    def follow(self, url):
+        return _page(self.client.get(url))
+
+    def send(self, page, **data):
+        """Send that page's form."""
+        url = page.response.wsgi_request.get_full_path()
+        return _page(self.client.post(url, {**page.hidden, **data}, follow=True))
 
     def confirm(self, action, run_id, **data):
         return _page(self.client.post(self.url(action, run_id), data, follow=True))

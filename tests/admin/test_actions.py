@@ -39,7 +39,7 @@ def test_every_action_reaches_the_broker_and_the_admins_log(either_site, operato
     WorkflowRun.objects.filter(run_id=answered).update(state="running", ended_at=None)
     assert operator.confirm("refresh", answered).text("#run-state") == "succeeded"
     assert logged() == [
-        (answered, "Sent the event “reviewed”."),
+        (answered, "Sent the event “reviewed” to step 1, “review”."),
         (canceled, "Canceled the run."),
         ("wfr_a", f"Resumed as {resumed}."),
         ("wfr_b", f"Restarted as {restarted}."),
@@ -106,7 +106,7 @@ def test_a_second_click_resumes_nothing(site, operator):
     ("data", "message"),
     [
         ({"event": "reviewed", "data_text": "{'a': 1}"}, "not valid JSON"),
-        ({"event": "other"}, "valid choice"),
+        ({"event": "other"}, "waits for another event"),
     ],
 )
 def test_a_bad_event_is_explained_and_not_sent(site, operator, data, message):

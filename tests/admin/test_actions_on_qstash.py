@@ -1,6 +1,7 @@
 """The actions when QStash refuses or is down, and when the records have missed something."""
 
 import pytest
+import requests
 from django.contrib.admin.models import LogEntry
 
 from tests.management.test_qstash_failures import FAULTS
@@ -55,3 +56,16 @@ def test_a_record_cannot_retry_a_newer_failed_run_of_its_id(qstash, operator, ac
 
     assert "a newer run has its id" in operator.confirm(action, RUN_ID).text()
     assert not any(call.startswith("POST workflows/dlq") for call in qstash.calls)
+
+
+def test_a_form_that_qstash_left_unanswered_can_be_sent_again(qstash, operator):
+    fail(qstash)
+    form = operator.open("resume", RUN_ID)
+    qstash.reply("POST workflows/dlq", requests.ReadTimeout())
+    qstash.reply("POST workflows/dlq", {"workflowRuns": [{"workflowRunId": "wfr_new"}]})
+
+    unanswered = operator.send(form)
+
+    assert ("may have" in unanswered.text(), LogEntry.objects.count()) == (True, 0)
+    assert "Resumed as wfr_new." in operator.send(unanswered).text()
+    assert sum(call.startswith("POST workflows/dlq") for call in qstash.calls) == 2

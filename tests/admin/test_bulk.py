@@ -73,7 +73,8 @@ def test_all_that_match_a_filter_are_retried_after_one_confirmation(
     assert len(executed) == reserved
     assert {run.run_id for run in site.client.failed()} == {other, later}
     assert sorted(LogEntry.objects.values_list("object_repr", flat=True)) == sorted(chosen)
-    assert go_on(operator, question).text("#tally") == f"Finished. 0 {done}, 2 skipped, 0 failed."
+    again = go_on(operator, question)
+    assert (again.text("#tally"), "did nothing more" in again.text()) == (report.text("#tally"), True)
 
 
 def test_the_selected_runs_are_discarded_and_no_longer_offered_a_retry(either_site, operator):
@@ -285,3 +286,22 @@ def test_encrypted_errors_go_by_their_type_and_are_read_only_with_the_permission
     assert "2 runs pay › charge NonRetryableError: card of Zoë" in plain.text("#failures")
     assert "2 runs pay › charge NonRetryableError: [encrypted]" in hidden.text("#failures")
     assert "gAAAA" not in hidden.html
+
+
+def test_runs_that_someone_else_has_just_dealt_with_are_skipped_and_named(site, operator, monkeypatch):
+    serve_outage(site)
+    earlier, meanwhile, _ = fail(site, 3)
+    question = select(operator, "resume")
+    site.client.resume(earlier)
+    perform = bulk.Resume.perform
+
+    def overtaken(action, fields):
+        if action.run.run_id == meanwhile:
+            site.client.resume(meanwhile)
+        return perform(action, fields)
+
+    monkeypatch.setattr(bulk.Resume, "perform", overtaken)
+    report = go_on(operator, question)
+
+    assert report.text("#tally") == "Finished. 1 resumed, 2 skipped, 0 failed."
+    assert report.text("#skipped").split() == [earlier, meanwhile]

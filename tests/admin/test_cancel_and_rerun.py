@@ -26,7 +26,10 @@ def test_cancel_names_the_live_runs_below_and_offers_to_cancel_them(either_site,
     operator.confirm("cancel", top, **children)
 
     assert live() == ([] if children else ["approval", "middle"])
-    assert ("below it" in LogEntry.objects.get().change_message) == bool(children)
+    assert ("below it" in LogEntry.objects.get(object_repr=top).change_message) == bool(children)
+    for run in WorkflowRun.objects.exclude(run_id=top):
+        history = operator.open("history", run.run_id).text()
+        assert ("admin Canceled together with a run above it." in history) == bool(children)
 
 
 def test_a_cancel_that_misses_the_children_says_both_and_is_in_the_history(
@@ -102,8 +105,14 @@ def test_an_ended_run_is_rerun_from_the_chosen_step_once(site, staff):
     assert other.client.post(other.url("rerun", run_id), {"step": "charge"}).status_code == 403
     assert allowed.url("rerun", run_id) in allowed.run(run_id).links
     assert allowed.open("rerun", run_id).text("select") == "reserve charge"
-    new = allowed.confirm("rerun", run_id, step="charge", successors=0).response.context["run"].run_id
-    assert "just made from this one" in allowed.confirm("rerun", run_id, step="charge", successors=0).text()
+    form, other_tab = allowed.open("rerun", run_id), allowed.open("rerun", run_id)
+    new, again = (allowed.send(form, step="charge").response.context["run"].run_id for _ in range(2))
+    assert again == new
+    assert "just made from this one" in allowed.send(other_tab, step="charge").text()
+    assert (f"Rerun asfragile {new}" in allowed.run(run_id).text(), allowed.run(new).text("#story")) == (
+        True,
+        "",
+    )
 
     assert (site.finish(new).state, executed) == ("succeeded", ["charge", "charge"])
     assert LogEntry.objects.get().change_message == f"Rerun from the step “charge” as {new}."
@@ -124,3 +133,23 @@ def test_rerun_is_offered_only_for_an_ended_run_on_the_engine(either_site, opera
     offered = [operator.url("rerun", each) in operator.run(each).links for each in (ended, waiting)]
 
     assert offered == [conf.broker == "embedded", False]
+
+
+def test_a_rerun_offers_the_steps_that_it_accepts_and_no_others(site, operator):
+    @site.serve
+    def flow(context):
+        context.run("first", list)
+        context.run("twice", list)
+        context.run("twice", list)
+        with context.saga() as saga:
+            context.run("reserve", list)
+            saga.undo("release", list)
+            context.run("charge", lambda: 1 / 0, retries=0)
+
+    run_id = site.start(flow)
+
+    assert operator.open("rerun", run_id).text("select") == "first reserve"
+    restarted = site.client.restart(run_id)
+    site.settle()
+    assert operator.url("rerun", run_id) not in operator.run(run_id).links
+    assert "Rerun from the step" in operator.confirm("rerun", restarted, step="reserve").text()

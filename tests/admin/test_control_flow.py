@@ -57,9 +57,9 @@ def test_a_finished_generation_leads_to_the_next(site, operator):
 
     page = Page(operator.client.get(first))
 
-    assert "Continued as" in page.text()
+    assert "Part 1 of 2 Go to the newest" in page.text("#story")
     assert second in page.links
-    assert "Continued from" in Page(operator.client.get(second)).text()
+    assert "Part 2 of 2 started" in Page(operator.client.get(second)).text("#story")
 
 
 def test_a_map_counts_its_children_by_how_they_ended(site, operator):
@@ -86,6 +86,6 @@ def test_a_saga_shows_what_failed_and_what_was_undone(site, operator):
 
     page = operator.run(site.run(flow).run_id)
 
-    assert page.text("#status").startswith("Step “charge” failed, and with it the run.")
+    assert page.text("#status").startswith("Step “charge” failed. ZeroDivisionError")
     assert page.dots == ["succeeded", "failed", "succeeded"]
     assert "an undo, since step 'charge' failed" in page.text("#step-3")

@@ -230,7 +230,7 @@ def test_an_event_from_a_stale_page_does_not_answer_the_next_wait(either_site, o
 
     page = operator.confirm("notify", run_id, **form, data_text="2")
 
-    assert "nothing was sent" in page.text() or "no longer applies" in page.text()
+    assert any(each in page.text() for each in ("nothing was sent", "Nothing was done", "no longer applies"))
     site.settle()
     operator.confirm("notify", run_id, **form_of(operator, run_id), data_text="3")
     assert site.finish(run_id).result == [None if first == "timeout" else 1, 3]

@@ -2,7 +2,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from tests.records.scenes import approval, record
+from tests.records.scenes import approval, quick, record
 from workflow_app import FlowControl, NonRetryableError, Schedule, steps
 from workflow_app.admin import summaries
 from workflow_app.models import EngineWorker
@@ -45,7 +45,7 @@ def test_each_workflow_has_its_runs_by_state_and_its_day_by_the_hour(day, operat
 
 
 def test_each_count_leads_to_its_runs(day, operator):
-    links = [link for link in operator.open("overview").links if "state=" in link]
+    links = [link for link in operator.open("overview").links if "state=" in link and "slowest" not in link]
 
     assert [operator.client.get(link).context["cl"].result_count for link in links] == [1, 3, 2]
 
@@ -115,3 +115,31 @@ def test_the_new_pages_need_the_permission_to_view(site, staff):
     assert {blind.client.get(blind.url(page)).status_code for page in ("overview", "failures", "bulk")} == {
         403
     }
+
+
+def test_it_leads_to_the_overdue_runs_and_those_give_their_cause(site, operator):
+    run_id = site.client.trigger(site.serve(quick))
+    site.now += 120
+
+    page = operator.open("overview")
+
+    assert "1 queued 1 overdue" in page.text("#overview")
+    overdue = operator.follow(page.link("attention=overdue"))
+    assert (overdue.run_ids, "No worker is alive" in overdue.text("#result_list")) == ([run_id], True)
+
+
+def test_a_run_is_timed_through_its_generations_and_the_slowest_come_first(site, operator):
+    @site.serve
+    def flow(context):
+        context.sleep("nap", 60)
+        return context.request_payload and context.continue_as_new(context.request_payload - 1)
+
+    # The id is used again, and its first run is no part of its second.
+    for generations, run_id in [(1, "again"), (4, "long"), (0, "again")]:
+        site.run(flow, generations, run_id=run_id)
+
+    page = operator.open("overview")
+
+    assert "3 succeeded 5 continued" in page.text("#overview")
+    assert "mean 2 min 40 s, longest 5 min" in page.text("#overview")
+    assert operator.follow(page.link("slowest")).run_ids == ["wfr_long", "wfr_again", "wfr_again"]

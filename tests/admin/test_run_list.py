@@ -87,7 +87,7 @@ def test_queries_neither_grow_with_the_runs_nor_read_large_columns(site, operato
     site.client.trigger_many("quick", range(60), label="bulk")
     many = queries()
 
-    assert len(many) == len(few)
+    assert len(many) <= len(few)
     assert not [sql for sql in many if "payload_json" in sql or "result_json" in sql]
     assert len(operator.list(p=2).run_ids) == 14
 
@@ -102,3 +102,20 @@ def test_the_flow_control_page_shows_limits_and_backlog_and_leads_to_the_runs(ei
     assert f"{operator.url('changelist')}?key=supplier" in page.links
     assert operator.list(key="supplier").run_ids == held[::-1]
     assert "No key has that" in operator.open("flow_control", q="other").text()
+
+
+@pytest.mark.parametrize("text", ["C:\\temp", '"quoted"'])
+def test_text_in_a_payload_is_found_as_it_is_typed(site, operator, text):
+    run_id = site.start(site.serve(quick), {"path": f"at {text}"})
+
+    assert operator.list(q=text).run_ids == [run_id]
+
+
+@pytest.mark.parametrize("name", ["parent", "parent__in", "origin", "id__in", "step_count__in", "run_id"])
+@pytest.mark.parametrize("value", ["9" * 23, "\x00"])
+def test_a_value_that_no_column_can_hold_is_no_error_of_the_server(site, operator, name, value):
+    site.start(site.serve(quick))
+
+    response = operator.client.get(operator.url("changelist"), {name: value})
+
+    assert response.status_code == 302 or not response.context["cl"].result_list

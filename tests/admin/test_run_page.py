@@ -28,7 +28,7 @@ def test_the_page_says_what_a_run_is_waiting_for_and_until_when(either_site, ope
     def status():
         return operator.run(run_id).text("#status")
 
-    assert "charge: attempt 1 failed. The next is due in 1 s" in status()
+    assert "charge: attempt 1 of 6 failed. The next is due in 1 s" in status()
     site.advance(12)
     assert "pack: sleeping. It wakes in 20 s" in status()
     site.advance(80)

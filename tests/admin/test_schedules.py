@@ -4,7 +4,7 @@ import pytest
 from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission
 
-from tests.records.scenes import with_a_worker
+from tests.records.scenes import serve_fragile, with_a_worker
 from workflow_app import Client, Schedule
 from workflow_app.models import EngineWorker
 
@@ -84,3 +84,26 @@ def test_many_schedules_are_paged_and_searched(operator, django_assert_max_num_q
         assert "1 to 50 of 61" in Page(operator.client.get(URL)).text()
     assert "51 to 60 of 60" in Page(operator.client.get(URL, {"q": "CUST", "page": 2})).text()
     assert "No schedule has that" in Page(operator.client.get(URL, {"q": "\0"})).text()
+
+
+def test_run_now_starts_one_run_for_each_look_at_the_page(operator, workflows):
+    page = operator.follow(URL)
+    data = {"action": "run", "name": "nightly-report"}
+
+    first, again = (operator.send(page, **data) for _ in range(2))
+
+    assert (len(list(Client().logs())), "did nothing more" in again.text()) == (1, True)
+    operator.send(first, **data)
+    assert len(list(Client().logs())) == 2
+
+
+def test_a_last_run_that_was_resumed_shows_as_it_has_gone_on(site, operator):
+    site.client.schedule("fragile", serve_fragile(site)[0], Schedule("0 3 * * *"))
+    press(operator, "run", "fragile")
+    site.settle()
+    assert "ago failed" in operator.follow(f"{URL}?q=fragile").text("tbody")
+
+    site.client.resume(next(site.client.failed()).run_id)
+    site.settle()
+
+    assert "ago succeeded" in operator.follow(f"{URL}?q=fragile").text("tbody")

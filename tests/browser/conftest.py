@@ -22,11 +22,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def environment(folder):
+def environment(folder, request):
     return {
         **os.environ,
         "DATABASE_URL": f"sqlite:///{folder}/db.sqlite3",
-        "DJANGO_SETTINGS_MODULE": "project.settings",
+        "DJANGO_SETTINGS_MODULE": getattr(request.module, "SETTINGS", "project.settings"),
     }
 
 
@@ -75,7 +75,7 @@ def page(served, chromium):
     page.goto(served["Admin"])
     page.get_by_label("Username").fill(served["Username"])
     page.get_by_label("Password").fill(served["Password"])
-    page.get_by_role("button", name="Log in").click()
+    page.get_by_label("Password").press("Enter")
     expect(page.locator("#result_list")).to_be_visible()
     yield page
     context.close()

@@ -66,8 +66,8 @@ def test_an_undone_run_shows_its_undos_and_is_restarted_after_a_confirmation(pag
     page.get_by_role("button", name="Restart").click()
 
     expect(page.locator(".messagelist")).to_contain_text("Restarted as wfr_")
-    page.locator(".wf-facts").get_by_role("link", name="checkout").click()
-    expect(page.locator(".wf-facts")).to_contain_text("Retried as")
+    page.locator("#story").get_by_role("link", name="checkout").first.click()
+    expect(page.locator("#story")).to_contain_text("Part 1 of 2")
 
 
 def test_a_waiting_run_is_sent_its_event_and_finishes(page, served):

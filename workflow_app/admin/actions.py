@@ -1,18 +1,19 @@
 """What an operator can do to a run. Each action goes to the broker, and the records follow."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.db.models import Count, Exists, Min, OuterRef, Q
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..client import Client, lineage
 from ..client.reasons import conditions, is_undoing, not_woken
-from ..engine.runs.successors import can_take_cancel_back
+from ..engine.runs.successors import RerunPoints, can_take_cancel_back
 from ..exceptions import BrokerError
 from ..execution.broker import Feature, broker_class, get_broker
 from ..host import clock
@@ -20,11 +21,13 @@ from ..models import EngineRun, RunStep, WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
 from ..protocol import values
 from ..protocol.commands import Care
+from ..protocol.headers import read_count
 from ..protocol.history import MAP, WAIT, History
 from ..protocol.results import PARTLY_UNDONE, UNDONE
 from ..records.pruning import is_same
 from ..records.refresh import note_answer, refresh
-from .pages import FAULTS, Runs, isolated
+from .once import Done, Stale
+from .pages import FAULTS, Runs, engine_row, isolated
 
 # With more steps than this, a name is typed rather than chosen.
 MAX_CHOICES = 200
@@ -32,23 +35,23 @@ MAX_CHOICES = 200
 MAX_NAMED = 10
 
 
-class Done(NamedTuple):
-    """``message`` goes to the operator and to the admin's log."""
-
-    message: str
-    level: int = messages.SUCCESS
-    # The run to show next, if it is another
-    run_id: str = ""
-
-
 class Action(ABC):
     # Also names its permission, as in cancel_workflowrun
     name: str
     title: Any
     consequence: Any
+    # The other runs that it has canceled
+    canceled: Sequence[WorkflowRun] = ()
 
     def __init__(self, run: WorkflowRun) -> None:
         self.run = run
+        # The state that its form was made for
+        self.seen = ""
+
+    @property
+    def state(self) -> str:
+        """What its form depends on."""
+        return ""
 
     @classmethod
     def url_name(cls) -> str:
@@ -70,9 +73,7 @@ class Action(ABC):
 
     @cached_property
     def row(self) -> EngineRun | None:
-        """The engine's own, for what the records do not know."""
-        rows = EngineRun.objects.filter(run_id=self.run.run_id, created_ms=self.run.created_ms or 0)
-        return rows.defer("result", "failure", "attempts").first() if broker_class().is_local else None
+        return engine_row(self.run)
 
     @property
     def owes_undos(self) -> bool:
@@ -146,6 +147,7 @@ class Cancel(Action):
         return ChildrenForm(data) if self.family.count or "children" in (data or ()) else forms.Form(data)
 
     def perform(self, fields: dict[str, Any]) -> Done:
+        below = lineage.live_descendants([self.run.run_id])
         if not Client().cancel(self.run.run_id):
             refresh(self.run)
             return Done(gettext("The run had ended already, so nothing was canceled."), messages.WARNING)
@@ -155,6 +157,7 @@ class Cancel(Action):
                 message, level = f"{message} {problem}", messages.WARNING
             else:
                 message = gettext("Canceled the run, and the live runs below it.")
+        self.canceled = canceled_among(below)
         run_id = lineage.successors([self.run.run_id]).get(self.run.run_id, "")
         if is_undoing(run_id or self.run.run_id):
             message += " " + gettext("It ends once its saga is undone.")
@@ -185,6 +188,18 @@ class Unpause(Pause):
     name, title, done_message = "unpause", _("Unpause"), _("Unpaused the run.")
     consequence = _("The run, and its map's children, go on from where they stand.")
     applies_in = ("run_paused",)
+
+
+def canceled_among(run_ids: list[str]) -> list[WorkflowRun]:
+    """The newest records of those that are canceled, or are executing their undos."""
+    newest = {
+        run.run_id: run
+        for run in WorkflowRun.objects.filter(run_id__in=run_ids).only("run_id", "state").order_by("id")
+    }
+    undoing = {run_id for run_id, condition in conditions(run_ids).items() if condition == "canceling"}
+    return [
+        run for run in newest.values() if run.state == WorkflowRun.State.CANCELED or run.run_id in undoing
+    ]
 
 
 def cancel_children(run_ids: list[str]) -> str:
@@ -222,7 +237,7 @@ class Retry(FailedRunAction):
             if self.run.created_ms and (failed.address.created_ms or 0) > self.run.created_ms:
                 raise BrokerError(gettext("This run is not retried, since a newer run has its id."))
         run_id = getattr(Client(), self.name)(self.run.run_id, **fields)
-        return Done(self.done_message % run_id, run_id=run_id)
+        return Done(self.done_message % run_id, then=run_id)
 
 
 class Resume(Retry):
@@ -272,12 +287,13 @@ class Discard(FailedRunAction):
 
 
 class RerunForm(forms.Form):
-    # How many successors the run had when the page was shown, so that a second click makes no other
-    successors = forms.IntegerField(widget=forms.HiddenInput, required=False)
-
-    def __init__(self, data: Any, names: list[str], successors: int) -> None:
-        super().__init__(data, initial={"successors": successors})
+    def __init__(self, data: Any, names: list[str]) -> None:
+        super().__init__(data)
         label, hint = _("From the step"), _("For a member of a group, the whole group runs again.")
+        if not names:
+            hint = _(
+                "No step will do. Its name must occur once, and no result before it may have been undone."
+            )
         choices = [(name, isolated(name)) for name in ["", *names]]
         self.fields["step"] = (
             forms.CharField(label=label, help_text=hint, strip=False)
@@ -293,34 +309,30 @@ class Rerun(Action):
         "with their side effects and with new idempotency keys."
     )
 
+    @property
+    def state(self) -> str:
+        return str(WorkflowRun.objects.filter(origin=self.run).count())
+
     def is_possible(self) -> bool:
-        return (
-            Feature.RERUN.is_active and self.run.has_ended and self.run.step_count > 0 and self._is_newest()
-        )
+        run_id = self.run.run_id
+        is_last_part = self.row and self._is_newest() and not lineage.successors([run_id])
+        return bool(self.run.has_ended and self.run.step_count and is_last_part)
 
     def form(self, data: Any = None) -> forms.Form:
-        # A name that occurs twice does not say where to begin.
-        steps = RunStep.objects.filter(run=self.run).exclude(name="").values("name")
-        once = steps.annotate(count=Count("*"), first=Min("number")).filter(count=1).order_by("first")
-        names = list(once.values_list("name", flat=True)[: MAX_CHOICES + 1])
-        return self._asking_for_force(RerunForm(data, names, self._successors))
+        return self._asking_for_force(RerunForm(data, RerunPoints(self.row).names if self.row else []))
 
     def perform(self, fields: dict[str, Any]) -> Done:
-        if self._successors != (fields["successors"] or 0):
-            raise BrokerError(gettext("Another run was just made from this one. Look at that first."))
+        if self.seen != self.state:
+            raise Stale(gettext("Another run was just made from this one. Look at that first."))
         run_id = Client().rerun(self.run.run_id, from_step=fields["step"], force=fields.get("force", False))
         message = gettext("Rerun from the step “%(step)s” as %(id)s.")
-        return Done(message % {"step": isolated(fields["step"]), "id": run_id}, run_id=run_id)
-
-    @cached_property
-    def _successors(self) -> int:
-        return WorkflowRun.objects.filter(origin=self.run).count()
+        return Done(message % {"step": isolated(fields["step"]), "id": run_id}, then=run_id)
 
 
 class EventForm(forms.Form):
-    # The numbers of the steps that were waiting when the page was shown
-    waits = forms.RegexField(r"^[0-9]{1,9}(,[0-9]{1,9})*\Z", widget=forms.HiddenInput, required=False)
-    event = forms.ChoiceField(label=_("Event"))
+    event = forms.ChoiceField(
+        label=_("Event"), error_messages={"invalid_choice": _("The run now waits for another event.")}
+    )
     data_text = forms.CharField(
         label=_("Data"),
         required=False,
@@ -328,13 +340,15 @@ class EventForm(forms.Form):
         help_text=_('JSON, such as {"approved": true}. Leave it empty to send none.'),
     )
 
-    def __init__(self, data: Any, waits: dict[int, str]) -> None:
-        super().__init__(data, initial={"waits": ",".join(map(str, waits))})
+    def __init__(self, data: Any, waits: list[RunStep]) -> None:
+        super().__init__(data)
         field: Any = self.fields["event"]
-        field.choices = [(event, isolated(event)) for event in dict.fromkeys(waits.values())]
-
-    def clean_waits(self) -> list[int]:
-        return list(map(int, (self.cleaned_data["waits"] or self.initial["waits"]).split(",")))
+        text = gettext("%(event)s, for %(step)s")
+        first = {wait.subject: wait for wait in reversed(waits)}
+        field.choices = [
+            (event, text % {"event": isolated(event), "step": _name(wait)})
+            for event, wait in sorted(first.items(), key=lambda item: item[1].number)
+        ]
 
     def clean_data_text(self) -> Any:
         text = self.cleaned_data["data_text"].removeprefix("\ufeff")
@@ -351,50 +365,62 @@ class Notify(Action):
     name, title = "notify", _("Send event")
     consequence = _("The run stops waiting, and goes on with this data. No other run gets the event.")
 
+    @property
+    def state(self) -> str:
+        """The first and the last open wait. Only the members of one group wait together."""
+        numbers = list(self._waits.filter(state=RunStep.State.WAITING).values_list("number", flat=True))
+        return f"{numbers[0]}-{numbers[-1]}" if numbers else ""
+
     def is_possible(self) -> bool:
-        return bool(self._open_waits) and self._is_newest() and not is_undoing(self.run.run_id)
+        return bool(self.state) and self._is_newest() and not is_undoing(self.run.run_id)
 
     def form(self, data: Any = None) -> forms.Form:
-        return EventForm(data, self._open_waits)
+        return EventForm(data, self._seen_waits)
 
     def perform(self, fields: dict[str, Any]) -> Done:
         # The messages leave the event's data out, since they go to the admin's log, which others may read.
-        run, event = self.run, isolated(fields["event"])
-        steps = RunStep.objects.filter(run=run, kind=WAIT, subject=fields["event"]).defer("output_json")
-        waits = [step for step in steps if step.number in fields["waits"]]
-        message = _("That wait for “%s” was over already, so nothing was sent.")
-        if waits and self._are_open(waits):
-            # Two clicks at once both get this far, so the key lets only one of their events through.
-            key = f"admin:{run.pk}:{waits[0].number}:{len(waits)}" if Feature.EVENT_KEYS.is_active else None
-            woken = Client().notify(
-                fields["event"], fields["data_text"], run_id=run.run_id, idempotency_key=key
-            )
+        run, wait = self.run, next(each for each in self._seen_waits if each.subject == fields["event"])
+        words = {"event": isolated(wait.subject), "step": _name(wait)}
+        if self._is_open(wait):
+            # Two operators at once both get this far, so the key lets only one of their events through.
+            key = f"admin:{run.pk}:{wait.number}" if Feature.EVENT_KEYS.is_active else None
+            woken = Client().notify(wait.subject, fields["data_text"], run_id=run.run_id, idempotency_key=key)
             if woken:
-                note_answer(run, waits[0].number)
+                note_answer(run, wait.number)
             if woken is not None and woken.errors:
                 raise BrokerError(not_woken(woken))
             if woken:
-                return Done(_("Sent the event “%s”.") % event)
+                return Done(gettext("Sent the event “%(event)s” to %(step)s.") % words)
             if woken is None or woken.outcome not in ("duplicate", "ended"):
-                message = _("The run was no longer waiting for “%s”. The event is kept for its next wait.")
+                refresh(run)
+                message = gettext(
+                    "The run was no longer waiting for “%(event)s”. The event is kept for its next wait."
+                )
+                return Done(message % words, messages.WARNING)
         refresh(run)
-        return Done(message % event, messages.WARNING)
+        raise Stale(gettext("The wait of %(step)s was over already, so nothing was sent.") % words)
 
-    @cached_property
-    def _open_waits(self) -> dict[int, str]:
-        """The awaited events, by the number of their step."""
-        waits = RunStep.objects.filter(run=self.run, state=RunStep.State.WAITING, kind=WAIT)
-        return dict(waits.exclude(subject="").values_list("number", "subject"))
+    @property
+    def _waits(self) -> QuerySet[RunStep]:
+        return RunStep.objects.filter(run=self.run, kind=WAIT).exclude(subject="").defer("output_json")
 
-    def _are_open(self, waits: list[RunStep]) -> bool:
-        now = to_datetime(clock.now())
-        for wait in waits:
-            deadline = wait.deadline(self.run)
-            if wait.state != RunStep.State.WAITING or (deadline and deadline <= now):
-                return False
+    @property
+    def _seen_waits(self) -> list[RunStep]:
+        """Those that are still open come first."""
+        first, _dash, last = self.seen.partition("-")
+        waits = list(self._waits.filter(number__range=(read_count(first) or 0, read_count(last) or 0)))
+        return sorted(waits, key=lambda wait: wait.state != RunStep.State.WAITING)
+
+    def _is_open(self, wait: RunStep) -> bool:
+        deadline = wait.deadline(self.run)
+        if wait.state != RunStep.State.WAITING or (deadline and deadline <= to_datetime(clock.now())):
+            return False
         # The records hear of an answer only with the next delivery, so the broker is asked too.
-        history = History(get_broker().history(self.run.run_id) or ())
-        return not any(history.result(wait.number) for wait in waits)
+        return not History(get_broker().history(self.run.run_id) or ()).result(wait.number)
+
+
+def _name(step: RunStep) -> str:
+    return gettext("step %(number)d, “%(name)s”") % {"number": step.number, "name": isolated(step.name)}
 
 
 class Refresh(Action):

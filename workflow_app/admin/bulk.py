@@ -8,18 +8,21 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from django.contrib import admin, messages
+from django.contrib.admin import helpers
 from django.core import signing
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from ..client import lineage
 from ..client.steering import Tally
 from ..exceptions import WorkflowError
 from ..host.database import chunks
 from ..models import WorkflowRun
-from .actions import Action, Cancel, Discard, Restart, Resume, cancel_children
-from .pages import Reader, RunPages, Runs
+from .actions import Action, Cancel, Discard, Restart, Resume, cancel_children, canceled_among
+from .once import REPEATED, Done, Stale, new_ticket, once
+from .pages import Reader, RunPages, Runs, log_cancels
 from .run_list import bounded_count
 
 # Seconds for which a job's signed token is valid
@@ -27,6 +30,7 @@ MAX_AGE = 86400
 # How many different errors are told apart, and how many runs are named for each
 MAX_ERRORS = 20
 MAX_EXAMPLES = 10
+MAX_SKIPPED = 50
 MAX_ERROR_LENGTH = 500
 # Seconds after which a request takes no further run
 BATCH_SECONDS = 2.0
@@ -54,10 +58,13 @@ class BulkJob:
     pks: list[int]
     # The list's query string, for the link back to it
     query: str
+    ticket: str = field(default_factory=new_ticket)
     children: bool = False
     # Why the children of some batch may not have been canceled. Later batches do not try them again.
     children_problem: str = ""
     tally: Tally = field(default_factory=Tally)
+    # The record and id of the first runs that no longer needed it
+    skipped: list[tuple[int, str]] = field(default_factory=list)
     # By message: how many runs had it, and the record and id of the first few
     errors: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -96,7 +103,17 @@ def _list_action(kind: type[Action], description: Any) -> Any:
     return admin.action(confirm, description=description)
 
 
+class ActionForm(helpers.ActionForm):
+    """The theme django-unfold shows its button, and selects all runs, only through these attributes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields["action"].widget.attrs["x-model"] = "action"
+        self.fields["select_across"].widget.attrs["x-model"] = "selectAcross"
+
+
 class BulkPages(RunPages):
+    action_form = ActionForm
     actions = tuple(KINDS)
     resume = _list_action(Resume, _("Resume selected runs"))
     restart = _list_action(Restart, _("Restart selected runs"))
@@ -119,8 +136,14 @@ class BulkPages(RunPages):
             return self._redirect(request, message, messages.WARNING, "changelist")
         self._require(request, job.action)
         job.children = job.action == Cancel.name and (job.children or "children" in request.POST)
-        obstacle = self._work(request, job)
-        return self._job_page(request, "bulk_progress", job, obstacle=obstacle)
+        try:
+            done, is_new = once(request, request.POST["job"], partial(self._work, request, job))
+        except Stale as error:
+            return self._redirect(request, error, messages.WARNING, "changelist")
+        if not is_new:
+            self.message_user(request, str(REPEATED))
+        job = BulkJob.unsign(done.then, request.user)
+        return self._job_page(request, "bulk_progress", job, done.then, obstacle=done.message)
 
     def _confirm(self, request: HttpRequest, kind: type[Action], runs: Runs) -> HttpResponse | None:
         pks = list(kind.candidates(runs).order_by("id").values_list("pk", flat=True)[: MAX_RUNS + 1])
@@ -134,18 +157,20 @@ class BulkPages(RunPages):
             request,
             "bulk_confirm",
             job,
+            job.sign(request.user),
             consequence=kind.consequence,
             has_more=len(pks) > MAX_RUNS,
             has_others=bounded_count(runs) > len(pks),
             examples=examples.order_by("id"),
         )
 
-    def _job_page(self, request: HttpRequest, template: str, job: BulkJob, **context: Any) -> HttpResponse:
-        token = job.sign(request.user)
+    def _job_page(
+        self, request: HttpRequest, template: str, job: BulkJob, token: str, **context: Any
+    ) -> HttpResponse:
         return self._render(request, template, job=job, token=token, **WORDING[job.action], **context)
 
-    def _work(self, request: HttpRequest, job: BulkJob) -> str:
-        """Do one batch. Returns the reason to ask the operator before the next batch, if there is one."""
+    def _work(self, request: HttpRequest, job: BulkJob) -> Done:
+        """Do one batch. The message is the reason to ask the operator before the next, if there is one."""
         deadline, reader = time.monotonic() + BATCH_SECONDS, Reader(request)
         acted, errors_in_a_row, obstacle = [], 0, ""
         for pk, run in self._remaining(request, job):
@@ -157,13 +182,18 @@ class BulkPages(RunPages):
             elif run and outcome:
                 acted.append(run.run_id)
                 errors_in_a_row = 0
+            elif run:
+                job.skipped = [*job.skipped, (pk, run.run_id)][:MAX_SKIPPED]
             if errors_in_a_row >= MAX_ERRORS_IN_A_ROW or time.monotonic() >= deadline:
                 break
         if job.pks and (errors_in_a_row >= MAX_ERRORS_IN_A_ROW or (errors_in_a_row and not acted)):
             obstacle = gettext("It has stopped, since its latest attempts all failed. The reasons are below.")
-        if job.children and acted and (problem := cancel_children(acted)):
-            obstacle = job.children_problem = problem
-        return obstacle
+        if job.children and acted:
+            below = lineage.live_descendants(acted)
+            if problem := cancel_children(acted):
+                obstacle = job.children_problem = problem
+            log_cancels(request, canceled_among(below))
+        return Done(obstacle, then=job.sign(request.user))
 
     def _remaining(self, request: HttpRequest, job: BulkJob) -> Iterator[tuple[int, WorkflowRun | None]]:
         runs = self.get_queryset(request).defer("payload_json", "result_json", "error")
@@ -183,7 +213,13 @@ class BulkPages(RunPages):
             done = action.perform({})
         except ImproperlyConfigured as error:
             raise WorkflowError(str(error)) from error
+        except WorkflowError:
+            # Someone else may have dealt with it this very moment.
+            if (now := self.get_queryset(request).filter(pk=run.pk).first()) and kind(now).is_possible():
+                raise
+            return None
         if done.level != messages.SUCCESS:
             return None
         self.log_change(request, run, done.message)
+        log_cancels(request, action.canceled)
         return done.message

@@ -20,7 +20,8 @@ from ..models.engine import live_workers
 from ..protocol.durations import format_duration
 from ..protocol.settings import check_period
 from ..protocol.values import storable
-from .pages import FAULTS, RunPages, latest_changes, paginate
+from .once import Done
+from .pages import FAULTS, RunPages, cleaned, latest_changes, paginate
 
 KEYS_A_PAGE = 50
 SUBJECTS = {"key": _("the key “%s”"), "queue": _("the queue “%s”"), "workflow": _("the workflow “%s”")}
@@ -116,30 +117,28 @@ class FlowPages(RunPages):
         if len(named) != 1 or not (takes_any or "key" in named):
             raise Http404(gettext("Choose a key, a queue or a workflow on the page “Flow control”."))
         [(kind, target)] = named.items()
-        data = request.POST if request.method == "POST" else None
+
+        def act(form: forms.Form) -> Done:
+            message = _apply(name, kind, target, cleaned(form))
+            user: Any = request.user
+            # The entry has no object's id, since a key, a queue or a workflow has no row.
+            LogEntry.objects.create(
+                user_id=user.pk,
+                content_type=get_content_type_for_model(WorkflowRun),
+                object_repr=message[:200],
+                action_flag=CHANGE,
+                change_message=message,
+            )
+            return Done(message, then=back_url)
+
+        def make_form(data: Any, _state: str) -> forms.Form:
+            return LimitForm(data, target) if name == "limit" else forms.Form(data)
+
+        title, back_url = control.question % (SUBJECTS[kind] % target), self._url("flow_control")
         try:
-            form = LimitForm(data, target) if name == "limit" else forms.Form(data)
+            return self._confirmation(request, make_form, act, title=title, action=control, back_url=back_url)
         except FAULTS as error:
             return self._redirect(request, error, messages.ERROR, "flow_control")
-        if form.is_valid():
-            try:
-                message = _apply(name, kind, target, form.cleaned_data)
-            except FAULTS as error:
-                form.add_error(None, str(error))
-            else:
-                user: Any = request.user
-                # The entry has no object's id, since a key, a queue or a workflow has no row.
-                LogEntry.objects.create(
-                    user_id=user.pk,
-                    content_type=get_content_type_for_model(WorkflowRun),
-                    object_repr=message[:200],
-                    action_flag=CHANGE,
-                    change_message=message,
-                )
-                return self._redirect(request, message, messages.SUCCESS, "flow_control")
-        title = control.question % (SUBJECTS[kind] % target)
-        back_url = self._url("flow_control")
-        return self._render(request, "confirm", title=title, action=control, form=form, back_url=back_url)
 
 
 def _apply(control: str, kind: str, target: str, fields: dict[str, Any]) -> str:

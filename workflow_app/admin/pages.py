@@ -2,19 +2,21 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
+from django import forms
 from django.conf import settings
-from django.contrib import admin
-from django.contrib.admin.models import LogEntry
+from django.contrib import admin, messages
+from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.contrib.admin.templatetags.admin_urls import admin_urlname
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.core.paginator import Page, Paginator
 from django.db import models, transaction
 from django.db.models import Case, Expression, F, TextField, When
+from django.db.models.expressions import RawSQL
 from django.db.models.functions import Left, Length, Right
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -31,17 +33,22 @@ from ..codecs import chain, encryption
 from ..codecs.chain import open_output
 from ..conf import conf
 from ..exceptions import WorkflowError
-from ..models import WorkflowRun
+from ..execution.broker import broker_class
+from ..host.database import chunks
+from ..models import EngineRun, WorkflowRun
 from ..protocol import headers as h
 from ..protocol import values
 from ..protocol.history import EVENT_WAITS, StepEntry, to_base64
 from ..records.rows import step_output
+from .once import REPEATED, Done, Stale, new_ticket, once, ticket_of
 
 Runs = models.QuerySet[WorkflowRun]
 
 # The errors that an operator is shown: of the broker, of the settings, or of refused input
 FAULTS = (WorkflowError, ImproperlyConfigured, ValueError)
 MAX_CHANGES = 10
+# What a link to a run needs
+LINK_COLUMNS = ("run_id", "state", "workflow", "parent", "origin")
 # Levels of JSON that are unfolded at first, and that can be folded at all
 OPEN_DEPTH = 2
 MAX_DEPTH = 12
@@ -71,12 +78,22 @@ class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def _render(self, request: HttpRequest, template: str, /, **context: Any) -> TemplateResponse:
         request.current_app = self.admin_site.name
-        context = {**self.admin_site.each_context(request), "opts": self.opts, **context}
+        context = {
+            **self.admin_site.each_context(request),
+            "opts": self.opts,
+            "ticket": new_ticket(),
+            **context,
+        }
         return TemplateResponse(request, f"admin/workflow_app/{self._model_name}/{template}.html", context)
 
     def _redirect(self, request: HttpRequest, message: object, level: int, *page: Any) -> HttpResponse:
         self.message_user(request, str(message), level)
         return HttpResponseRedirect(self._url(*page))
+
+    def _act_once(self, request: HttpRequest, ticket: str, act: Callable[[], Done]) -> HttpResponse:
+        done, is_new = once(request, ticket, act)
+        self.message_user(request, done.message if is_new else f"{done.message} {REPEATED}", done.level)
+        return HttpResponseRedirect(done.then)
 
     def _path(self, route: str, view: Any, page: str, match: Callable[..., URLPattern] = path) -> URLPattern:
         view = self.admin_site.admin_view(view)
@@ -97,6 +114,54 @@ class RunPages(Pages):
     def has_action_permission(self, request: HttpRequest, name: str, obj: WorkflowRun) -> bool:
         return self._may(request, "pause" if name == "unpause" else name)
 
+    def _confirmation(
+        self,
+        request: HttpRequest,
+        make_form: Callable[[Any, str], forms.Form],
+        act: Callable[[forms.Form], Done],
+        state: Callable[[], str | None] = str,
+        **context: Any,
+    ) -> HttpResponse:
+        """A form for the state that its ticket names. If it is refused, it comes back with its data.
+
+        ``state`` gives the present one, or ``None`` if the action no longer applies.
+        """
+        ticket, data, problem = ticket_of(request, state() or ""), None, ""
+        if request.method == "POST":
+            data = request.POST
+            try:
+                return self._act_once(request, ticket, lambda: act(make_form(data, ticket.partition(".")[2])))
+            except forms.ValidationError:
+                pass
+            except Stale as error:
+                if (now := state()) is None:
+                    self.message_user(request, str(error), messages.WARNING)
+                    return HttpResponseRedirect(context["back_url"])
+                ticket, problem = new_ticket(now), str(error)
+            except FAULTS as error:
+                problem = str(error)
+        form = make_form(data, ticket.partition(".")[2])
+        return self._render(request, "confirm", form=form, ticket=ticket, problem=problem, **context)
+
+
+def cleaned(form: forms.Form) -> dict[str, Any]:
+    if not form.is_valid():
+        raise forms.ValidationError("")
+    return form.cleaned_data
+
+
+def engine_row(run: WorkflowRun) -> EngineRun | None:
+    """The engine's own, for what the records do not know."""
+    rows = EngineRun.objects.filter(run_id=run.run_id, created_ms=run.created_ms or 0)
+    return rows.defer("result", "attempts").first() if broker_class().is_local else None
+
+
+def log_cancels(request: HttpRequest, runs: Sequence[WorkflowRun]) -> None:
+    """The history of a run that was canceled with an ancestor says who did it."""
+    user: Any = request.user
+    for some in chunks(runs, 100):
+        LogEntry.objects.log_actions(user.pk, some, CHANGE, _("Canceled together with a run above it."))
+
 
 def paginate(request: HttpRequest, items: Any, size: int) -> "Page[Any]":
     return Paginator(items, size).get_page(request.GET.get("page"))
@@ -110,12 +175,11 @@ def latest_changes(model: type[models.Model], **lookups: Any) -> list[LogEntry]:
 
 def state_badge(run: Any) -> tuple[str, object]:
     """The colour and the label of a record that has been given its ``condition``."""
-    special = {
-        "canceling": ("canceled", _("canceling")),
-        "timed_out": ("warning", _("undoing")),
-        "run_paused": ("warning", _("paused")),
-    }
-    return special.get(run.condition, (run.state, run.get_state_display()))
+    if run.condition == "canceling":
+        return "canceled", _("canceling")
+    if run.condition in ("timed_out", "run_paused"):
+        return "warning", _("undoing") if run.condition == "timed_out" else _("paused")
+    return run.state, WorkflowRun.State(run.state).label
 
 
 def moment(at: datetime) -> str:
@@ -143,6 +207,11 @@ def isolated(text: str) -> str:
 def label_links(labels: str, list_url: str = "") -> SafeString:
     links = ((list_url, urlencode({"label": name}), name) for name in h.read_list(labels))
     return format_html_join(" ", '<a class="wf-label" href="{}?{}">{}</a>', links)
+
+
+def among(pks: Iterable[int]) -> models.Q:
+    """Thousands of ids as literals, since Django would take longer to prepare them than the query takes."""
+    return models.Q(pk__in=RawSQL(",".join(f"{pk:d}" for pk in pks) or "NULL", []))
 
 
 def json_tree(value: Any, depth: int = 0, key: str = "") -> SafeString:

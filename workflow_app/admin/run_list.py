@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.core.paginator import Paginator
+from django.db import DataError
 from django.db.models import Case, Exists, OuterRef, Q, When
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Left
@@ -20,18 +22,20 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..client import reasons
+from ..client.lineage import live_on_engine
 from ..codecs import encryption
 from ..conf import conf
 from ..execution.broker import Feature
 from ..host import clock, targets
-from ..models import EngineLine, EngineMessage, EngineRun, RunLabel, RunStep, WorkflowRun
+from ..models import EngineLine, EngineMessage, EngineRun, EngineTurn, RunLabel, RunStep, WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
+from ..protocol import values
 from ..protocol.history import CALL
 from ..protocol.names import RUN_PREFIX
 from ..protocol.values import storable
 from ..records.listing import Watchdog
-from .pages import RunPages, Runs, day_and_time, isolated, label_links, state_badge, visible
-from .summaries import LastDay, group_failures
+from .pages import RunPages, Runs, among, day_and_time, isolated, label_links, state_badge, visible
+from .summaries import END_STATES, LastDay, group_failures, whole_duration
 
 # Runs are counted up to this number, and more are shown with a plus.
 MAX_COUNT = 10_000
@@ -42,6 +46,7 @@ MAX_WORD_LENGTH = 200
 # A filter's choices are drawn from this many of the newest rows.
 SAMPLE = 1000
 MAX_LABELS = 10
+MAX_SLOWEST = 50
 DAY = 86400
 
 State = WorkflowRun.State
@@ -49,7 +54,7 @@ Choices = Iterable[tuple[str, Any]]
 
 _COLUMNS = (
     *("run_id", "workflow", "state", "current_step", "labels", "warning_count"),
-    *("created_at", "ended_at", "is_discarded"),
+    *("created_at", "ended_at", "is_discarded", "due_at", "flow_key", "stall"),
 )
 _LINES, _MESSAGES, _RUNS, _RECORDS = (
     model._meta.db_table for model in (EngineLine, EngineMessage, EngineRun, WorkflowRun)
@@ -88,7 +93,20 @@ class BoundedPaginator(Paginator):  # type: ignore[type-arg]
         return bounded_count(self.object_list)  # type: ignore[arg-type]
 
 
+@contextmanager
+def _checked_lookups() -> Iterator[None]:
+    """The admin passes any field in the URL on, also with a value that the database cannot hold."""
+    try:
+        yield
+    except (DataError, OverflowError, ValueError) as error:
+        raise IncorrectLookupParameters from error
+
+
 class RunList(ChangeList):
+    def get_queryset(self, *args: Any, **kwargs: Any) -> Any:
+        with _checked_lookups():
+            return super().get_queryset(*args, **kwargs)
+
     def get_results(self, request: HttpRequest) -> None:
         self.queryset = self.queryset.only(*_COLUMNS).annotate(error_start=Left("error", 200))
         if conf.ENCRYPTION_KEYS:
@@ -96,7 +114,8 @@ class RunList(ChangeList):
                 "A whole run id or label is found anywhere; a part of one among the newest 20,000 runs "
                 "that match the filters. Payloads are encrypted, and cannot be searched."
             )
-        super().get_results(request)
+        with _checked_lookups():
+            super().get_results(request)
         if not (self.query or self.get_filters_params()):
             self.full_result_count = self.result_count
         self.count_text = count_text(self.result_count)
@@ -104,11 +123,14 @@ class RunList(ChangeList):
 
         watchdog, runs = Watchdog(), self.root_queryset
         page: list[Any] = list(self.result_list)
-        late = watchdog.overdue(runs.filter(pk__in=[run.pk for run in page])).values_list("pk", flat=True)
+        late = watchdog.examine(page)
         conditions = reasons.conditions([run.run_id for run in page])
         successors = dict(runs.filter(origin__in=page).order_by("id").values_list("origin", "id"))
         for run in page:
-            run.is_overdue, run.successor = run.pk in late, successors.get(run.pk)
+            run.overdue, run.successor = (
+                None if run.has_ended else late.get(run.run_id),
+                successors.get(run.pk),
+            )
             run.condition = None if run.has_ended else conditions.get(run.run_id)
 
         states = {state: title for state, title in State.choices if state != State.CONTINUED}
@@ -117,7 +139,9 @@ class RunList(ChangeList):
         self.lacks_worker = has_live and watchdog.reasons.lacks_worker
         self.only_draining = has_live and watchdog.reasons.only_draining
         links = [(state, title, f"state={state}", counts[state]) for state, title in states.items()]
-        links.append(("overdue", _("overdue"), "attention=overdue", bounded_count(watchdog.overdue(runs))))
+        is_counted = not self.query and self.get_filters_params() == {"attention": ["overdue"]}
+        overdue = self.result_count if is_counted else bounded_count(watchdog.overdue(runs))
+        links.append(("overdue", _("overdue"), "attention=overdue", overdue))
         self.state_links = [(*link, count, count_text(count)) for *link, count in links]
 
 
@@ -211,17 +235,32 @@ class KeyFilter(RunFilter):
         return runs.filter(Q(Exists(steps.filter(unstarted))) | undelivered, state__in=LIVE_STATES)
 
 
+class ExclusiveFilter(RunFilter):
+    title, parameter_name = _("exclusive key"), "exclusive"
+
+    def narrow(self, runs: Runs, value: str) -> Runs:
+        turns = EngineTurn.objects.filter(key=value).values("identity")
+        rows = live_on_engine().filter(Q(id__in=turns) | Q(first_id__in=turns))
+        return runs.filter(run_id__in=rows.values("run_id"), state__in=LIVE_STATES)
+
+
 class EndedFilter(RunFilter):
     title, parameter_name = _("end"), "ended"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Choices:
-        self._all = model_admin.get_queryset(request)
-        return [(value, _("past 24 hours"))] if (value := self.value()) else []
+        self._all, self._state = model_admin.get_queryset(request), request.GET.get("state")
+        title = _("slowest of the past 24 hours") if self.value() == "slowest" else _("past 24 hours")
+        return [(value, title)] if (value := self.value()) else []
 
     def narrow(self, runs: Runs, value: str) -> Runs:
-        if value != "day":
+        if value not in ("day", "slowest"):
             raise IncorrectLookupParameters
-        return runs.filter(Q(*LastDay(self._all).conditions, _connector=Q.OR))
+        day = LastDay(self._all, [state for state in END_STATES if self._state in (None, state)])
+        runs = runs.filter(Q(Q(pk__in=[]), *day.conditions.values(), _connector=Q.OR))
+        if value == "day":
+            return runs
+        slowest = runs.order_by(whole_duration().desc()).values_list("pk", flat=True)[:MAX_SLOWEST]
+        return runs.filter(among(slowest))
 
 
 class FailureFilter(RunFilter):
@@ -238,7 +277,7 @@ class FailureFilter(RunFilter):
         return [(value, _("one that has been dealt with"))]
 
     def narrow(self, runs: Runs, value: str) -> Runs:
-        return runs.filter(pk__in=self._pks)
+        return runs.filter(among(self._pks))
 
 
 class RunListPages(RunPages):
@@ -246,7 +285,7 @@ class RunListPages(RunPages):
     list_filter = (
         *(StateFilter, AttentionFilter, WorkflowFilter, LabelFilter, CreatedFilter),
         # Only the links of other pages offer these.
-        *(EndedFilter, KeyFilter, FailureFilter),
+        *(EndedFilter, KeyFilter, ExclusiveFilter, FailureFilter),
     )
     list_per_page = 50
     search_fields = ("run_id",)
@@ -261,6 +300,9 @@ class RunListPages(RunPages):
     show_full_result_count = False
     paginator = BoundedPaginator
 
+    def get_ordering(self, request: HttpRequest) -> Any:
+        return [whole_duration().desc()] if request.GET.get("ended") == "slowest" else self.ordering
+
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[RunList]:
         return RunList
 
@@ -271,12 +313,20 @@ class RunListPages(RunPages):
         newest = queryset.order_by("-id").values_list("id", flat=True)
         recent = newest.filter(id__gt=newest[SEARCH_DEPTH : SEARCH_DEPTH + 1].first() or 0)
         for word in term.split()[:10]:
-            in_payload = Q() if conf.ENCRYPTION_KEYS else _contains("payload_json", word)
+            in_payload = (
+                Q()
+                if conf.ENCRYPTION_KEYS
+                else _contains("payload_json", word) | _contains("payload_json", values.dumps(word)[1:-1])
+            )
             recent = recent.filter(_contains("run_id", word) | _contains("labels", word) | in_payload)
         has_id = Q(run_id__in=[term, RUN_PREFIX + term])
         has_label = Q(id__in=RunLabel.objects.filter(name=term).values("run"))
-        matches = (newest.filter(has_id), newest.filter(has_label), recent)
-        found = queryset.filter(id__in={pk for each in matches for pk in each[: MAX_COUNT + 1]})
+        matches = [
+            list(each[: MAX_COUNT + 1]) for each in (newest.filter(has_id), newest.filter(has_label), recent)
+        ]
+        found = queryset.filter(among(pk for each in matches for pk in each))
+        if not (matches[0] or matches[1]):
+            return found, False
         return found.order_by(Case(When(has_id, then=0), When(has_label, then=1), default=2), "-id"), False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
@@ -291,7 +341,7 @@ class RunListPages(RunPages):
     def state_badge(self, run: Any) -> str:
         badges = [
             state_badge(run),
-            run.is_overdue and ("overdue", _("overdue")),
+            run.overdue and ("overdue", _("overdue")),
             run.warning_count and ("warning", _("warning")),
             run.is_discarded and ("canceled", _("discarded")),
         ]
@@ -308,10 +358,12 @@ class RunListPages(RunPages):
     @admin.display(description=_("step and labels"))
     def step(self, run: Any) -> str:
         return format_html(
-            '<div>{0}</div><div class="wf-quiet" title="{1}">{1}</div><div>{2}</div>',
+            '<div>{0}</div><div class="wf-quiet wf-cut" title="{1}">{1}</div>'
+            '<div class="wf-quiet">{3}</div><div>{2}</div>',
             isolated(run.current_step),
             visible(encryption.hide(run.error_start)),
             label_links(run.labels),
+            run.overdue.reason if run.overdue else "",
         )
 
     @admin.display(description=_("created"))

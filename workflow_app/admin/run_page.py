@@ -1,5 +1,6 @@
 """The page of one run. It takes a fixed number of queries, and never reads a large value whole."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from contextlib import suppress
 from copy import copy
@@ -9,47 +10,67 @@ from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from django import forms
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.core.paginator import Paginator
-from django.db.models import Case, Count, F, Q, QuerySet, When
+from django.db.models import Case, Count, Exists, F, OuterRef, Q, QuerySet, When
 from django.db.models.functions import Left, Length
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
-from django.utils.translation import gettext, ngettext
+from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..client import reasons, streams
 from ..client.reasons import Reason
+from ..codecs.arguments import Signature
 from ..execution.broker import Feature
-from ..host import clock
+from ..host import clock, targets
 from ..host.sql import SQL
-from ..models import Delivery, RunProgress, RunStep, StepConfigDecision, StreamChunk, WorkflowRun
+from ..models import (
+    Delivery,
+    EngineMessage,
+    EngineRun,
+    EngineTurn,
+    RunProgress,
+    RunStep,
+    StepConfigDecision,
+    StreamChunk,
+    WorkflowRun,
+)
 from ..models.records import to_datetime
 from ..protocol import history, results, values
 from ..protocol.answers import MAX_ERROR_LENGTH
 from ..protocol.messages import RunAddress
+from ..protocol.names import schedule_key
+from ..protocol.settings import StepSettings
 from ..records.listing import Watchdog
 from ..records.updates import TOO_LATE
+from . import story
 from .actions import ACTIONS, Action
+from .once import Done, new_ticket
 from .pages import (
-    FAULTS,
+    LINK_COLUMNS,
     Reader,
     RunPages,
+    cleaned,
     ends_of,
+    engine_row,
     isolated,
     json_tree,
     label_links,
+    log_cancels,
     moment,
     state_badge,
     visible,
 )
+from .settings import DecisionRow, RunSettings
 from .timeline import MAX_ERROR, MAX_STACK, PHASES, DeliveryRow, Scale, StepRow, Value, idle_calls
 
 Run, Step = WorkflowRun.State, RunStep.State
-Decided, Route = StepConfigDecision.Action, StepConfigDecision.Route
+Decided = StepConfigDecision.Action
 
-STEPS_A_PAGE = 200
+STEPS_A_PAGE = 100
 MAX_ATTEMPTS = 1000
 MAX_DECISIONS = 200
 MAX_ROWS = 50
@@ -62,6 +83,7 @@ MAX_OUTPUTS = 200_000
 # More characters than the records keep of a stack, so that none are left out
 WHOLE_STACK = MAX_ERROR_LENGTH + 100
 
+_TIMED = (Step.WAITING, Step.SLEEPING)
 _RUNS = WorkflowRun._meta.db_table
 _ORIGINS = f"""
     WITH RECURSIVE earlier (id, origin_id, first_message_id) AS (
@@ -69,34 +91,6 @@ _ORIGINS = f"""
         UNION SELECT run.id, run.origin_id, run.first_message_id
         FROM earlier JOIN {_RUNS} run ON run.id = earlier.origin_id
     ) SELECT id, first_message_id FROM earlier"""
-_LINK_COLUMNS = ("run_id", "state", "workflow", "parent", "origin")
-_SETTING_NAMES = {
-    "flow_control": _("flow control"),
-    "retries": _("retries"),
-    "retry_delay": _("retry delay"),
-    "timeout": _("timeout in seconds"),
-    "queue": _("queue"),
-    "priority": _("priority"),
-}
-_IN_FORCE = {
-    Route.RESULT: _("Ran with its settings, which came on the previous step's result."),
-    Route.PLAN: _("Ran with its settings, which came on its plan step."),
-    Route.REQUEST: _("Ran with its settings, which came by a step-config request."),
-    Route.RUN: _("Ran with its settings, which match the run's."),
-}
-_NOT_IN_FORCE = {
-    Decided.ASK: _("Its delivery differed in %(fields)s, so it sent a step-config request and waited."),
-    Decided.WARN: _("Ran with a warning: its delivery differed in %(fields)s."),
-    Decided.FAIL: _("Was kept from running by STRICT_STEP_SETTINGS: its delivery differed in %(fields)s."),
-}
-_CAUSES = {
-    True: _("The broker had applied a step's settings, so they may have changed since they were sent."),
-    False: _("The broker did not apply the step's settings: it may lack support for them."),
-}
-_FIRST_STEP = _("A run's first delivery has the run's settings, since no result comes before it.")
-_NOT_CARRIED = _(
-    "Nothing could carry them: the step follows a call, child, wait, race or group, or its run was resumed."
-)
 
 
 def _preview(name: str, size: int = MAX_VALUE) -> dict[str, Any]:
@@ -108,45 +102,17 @@ def _origins(run: WorkflowRun) -> dict[int, str | None]:
     return dict(SQL().read(_ORIGINS, run.origin_id)) if run.origin_id else {}
 
 
-class DecisionRow:
-    """A settings decision in plain sentences. ``times`` attempts in a row have made the same one."""
-
-    def __init__(self, decision: StepConfigDecision, times: int) -> None:
-        self.decision, self.times, self.step_name = decision, times, isolated(decision.step_name)
-        effective, differing = decision.effective, decision.differing.split(",")
-        self.settings = [
-            (_SETTING_NAMES.get(name, name), _spell(wanted), _spell(effective.get(name)), name in differing)
-            for name, wanted in sorted(decision.wanted.items())
-        ]
-
-    @property
-    def sentence(self) -> str:
-        decision = self.decision
-        if decision.action == Decided.EXECUTE:
-            return str(_IN_FORCE[Route(decision.route)])
-        fields = ", ".join(str(_SETTING_NAMES.get(name, name)) for name in decision.differing.split(","))
-        sentence = _NOT_IN_FORCE[Decided(decision.action)] % {"fields": fields}
-        if decision.action == Decided.ASK and not decision.marker:
-            return f"{sentence} {_FIRST_STEP if decision.step_number == 1 else _NOT_CARRIED}"
-        return f"{sentence} {_CAUSES[decision.marker]}"
-
-
-def _spell(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(_spell, value))
-    if isinstance(value, dict):
-        return f"{value['key']} ({reasons.limits(value['parallelism'], value['rate'], value['period'])})"
-    return str(_("none") if value is None else value)
-
-
 class RunPage:
     """What the template reads. ``run`` has only the start of its payload, result and error."""
 
     def __init__(self, run: Any, page_number: str | None, reader: Reader) -> None:
         self.run, self._reader = run, reader
         run.error_text = reader.excerpt(run, "error", MAX_ERROR)
-        run.condition = None if run.has_ended else reasons.conditions([run.run_id]).get(run.run_id)
-        self.badge = state_badge(run)
+        self.row = row = engine_row(run)
+        self.settings, self.parts = RunSettings(run, row), story.parts(run, row)
+        run.deadline = to_datetime(row.deadline) if row and row.deadline else None
+        self.deadline = run.deadline and moment(run.deadline)
+        self.expires = row and row.expires and not run.started_at and moment(to_datetime(row.expires))
         # The records whose children this one may have taken over, and those of them that it resumes
         origins = _origins(run)
         run.kin = [run.pk, *origins]
@@ -156,11 +122,19 @@ class RunPage:
         ]
         self.now = to_datetime(clock.now())
         self.payload = Value("payload", "payload", run.payload_start, run.payload_size, reader)
+        signature = targets.declared_type(run.url, "payload_type")
+        if isinstance(signature, Signature) and self.payload.size and not self.payload.is_cut:
+            self.arguments = json_tree(
+                values.loads(values.dumps(signature.by_name(values.decode(self.payload.start))))
+            )
         self.result = Value("result", "result", run.result_start, run.result_size, reader)
         self.created, self.took = moment(run.created_at), reasons.length(run.duration)
         self.due = moment(run.due_at) if run.due_at else ""
         self.current_step = isolated(run.current_step)
-        self.child_count = WorkflowRun.objects.filter(parent__in=self.resumed).count()
+        has_failed = Q(~Exists(WorkflowRun.objects.filter(origin=OuterRef("pk"))), state=Run.FAILED)
+        children = WorkflowRun.objects.filter(parent__in=self.resumed)
+        self.child_count, self.failed_children = children.count(), children.filter(has_failed).count()
+        self.children_query = f"parent{'__in' * bool(self.resumed[1:])}={','.join(map(str, self.resumed))}"
         self.costs = Delivery.objects.filter(run=run).aggregate(
             requests=Count("id"), extra=Count("id", filter=Q(outcome="settings-requested"))
         )
@@ -171,19 +145,22 @@ class RunPage:
         self.knows_calls = Feature.LOCAL_RUNS.is_active
         self._calls = idle_calls(run) if self.knows_calls and not run.has_ended else {}
 
-        # The last page comes first, since a run's latest steps are those that need a look.
         self._batches_since, hidden = self._fold_batches()
-        paginator = Paginator([n for n in range(1, run.step_count + 1) if n not in hidden], STEPS_A_PAGE)
-        self.page = paginator.get_page(page_number or paginator.num_pages)
+        shown = [n for n in range(1, run.step_count + 1) if n not in hidden]
+        previews = _preview("output", min(MAX_VALUE, MAX_OUTPUTS // max(min(len(shown), STEPS_A_PAGE), 1)))
+        self._steps = RunStep.objects.filter(run=run).defer("output_json").annotate(**previews)
+        # It opens at the step that needs a look, or else at the latest.
+        first = [each.row for each in self.failures] or self.pending
+        place = bisect_left(shown, first[0].step.number if first else run.step_count)
+        paginator = Paginator(shown, STEPS_A_PAGE)
+        self.page = paginator.get_page(page_number or place // STEPS_A_PAGE + 1)
         self.page_numbers = paginator.get_elided_page_range(self.page.number)
         self.numbers = list(self.page)
-        previews = _preview("output", min(MAX_VALUE, MAX_OUTPUTS // max(len(self.page), 1)))
-        self._steps = RunStep.objects.filter(run=run).defer("output_json").annotate(**previews)
 
         drawn = [each for row in self.rows for each in row.stretches]
         self.scale = scale = Scale(drawn, run.created_at)
-        for row in self.rows:
-            row.bars, row.cuts = list(map(scale.bar, row.stretches)), scale.cuts_in(row.stretches)
+        for each in self.rows:
+            each.bars, each.cuts = list(map(scale.bar, each.stretches)), scale.cuts_in(each.stretches)
         phases = {each.phase for each in drawn}
         self.legend = [(phase, title) for phase, title in PHASES.items() if phase in phases]
 
@@ -224,8 +201,18 @@ class RunPage:
 
     @cached_property
     def pending(self) -> list[StepRow]:
-        sleeps_last = Case(When(state=Step.SLEEPING, then=1), default=0)
-        return self._rows(self._steps.filter(ended_at=None).order_by(sleeps_last, "number")[:MAX_NAMED])
+        """The first open steps, with the wait that times out first and the sleep that ends first."""
+        if not self.run.open_step_count:
+            return []
+        steps = self._steps.filter(ended_at=None)
+        order = (
+            Case(When(state=Step.RETRYING, then=0), When(state=Step.SLEEPING, then=2), default=1),
+            "number",
+        )
+        numbers = steps.values_list("number", flat=True)
+        soonest = (numbers.filter(state=x).exclude(due_at=None).order_by("due_at").first() for x in _TIMED)
+        named = list(dict.fromkeys([*filter(None, soonest), *numbers.order_by(*order)[:MAX_NAMED]]))
+        return self._rows(steps.filter(number__in=named[:MAX_NAMED]).order_by(*order))
 
     @property
     def more_pending(self) -> int:
@@ -253,21 +240,19 @@ class RunPage:
 
     @cached_property
     def rows(self) -> list[StepRow]:
-        requests = defaultdict(list)
-        latest = self._deliveries().filter(step_number__in=self.numbers).order_by("-id")[:MAX_ATTEMPTS]
-        for delivery in sorted(latest, key=lambda each: (each.started_at, each.pk)):
-            requests[delivery.step_number].append(DeliveryRow(delivery, self._reader))
         rows = self._rows(self._steps.filter(number__in=self.numbers))
-        done = 0
+        steps, done = RunStep.objects.filter(run=self.run), 0
         if rows:  # count the members of the first group that are on earlier pages
             number, size = rows[0].step.number, rows[0].step.group_size
-            done = RunStep.objects.filter(run=self.run, number__lt=number, group_size=size).count() % size
+            done = steps.filter(number__lt=number, group_size=size).count() % size
+        winners = set(steps.filter(in_race=True, state=Step.SUCCEEDED).values_list("number", flat=True))
         for row in rows:
-            row.requests, row.batches_since = (
-                requests[row.step.number],
-                self._batches_since.get(row.step.number),
+            number, size = row.step.number, row.step.group_size
+            row.batches_since = self._batches_since.get(number)
+            row.has_winner = row.step.in_race and not winners.isdisjoint(
+                range(number - done, number - done + size)
             )
-            if (size := row.step.group_size) > 1:
+            if size > 1:
                 row.place = "first" if done == 0 else "last" if done == size - 1 else "inner"
             done = (done + 1) % size
         return rows
@@ -282,6 +267,17 @@ class RunPage:
         return self._rows(steps[:MAX_NAMED])
 
     @cached_property
+    def failures(self) -> list[story.Failure]:
+        if self.run.state != Run.FAILED:
+            return []
+        of_child = Q(kind=history.INVOKE, output_json__contains='"isFailed":true')
+        of_map = Q(kind=history.MAP) & ~Q(output_json="") & ~Q(output_json__contains='"failed":0,')
+        failed = self._steps.filter(Q(state=Step.FAILED) | of_child | of_map)
+        latest = failed.order_by(Case(When(name=self.run.current_step, then=0), default=1), "-number")
+        rows = sorted(self._rows(latest[:MAX_ROWS], WHOLE_STACK), key=attrgetter("step.number"))
+        return story.failures(self.run, rows)
+
+    @cached_property
     def last_failure(self) -> DeliveryRow | None:
         """The attempt that raised the run's error. A run that timed out has none."""
         failed = self._deliveries(WHOLE_STACK).filter(status__gte=300, error=F("run__error"))
@@ -289,22 +285,35 @@ class RunPage:
         return DeliveryRow(delivery, self._reader, WHOLE_STACK) if delivery else None
 
     @property
+    def has_other_error(self) -> bool:
+        """Whether the run's error says more than its failed steps do."""
+        shown = [each.attempt.error for each in self.failures[:MAX_NAMED] if each.attempt]
+        return self.run.error_text not in shown
+
+    @property
     def failure_heading(self) -> object:
-        attempt: Any = self.last_failure and self.last_failure.delivery
-        if attempt and attempt.step_name:
-            times = attempt.retried + 1
-            text = ngettext("Step “%(name)s” failed.", "Step “%(name)s” failed %(times)d times.", times)
-            return text % {"name": isolated(attempt.step_name), "times": times}
+        """For a run that no step has failed."""
         if self.current_step:
             return _("The run failed at step “%s”.") % self.current_step
-        names = RunStep.objects.filter(run=self.run).values_list("name", flat=True)
-        if self.run.error_text.startswith("StepFailed:") and (name := names.filter(state=Step.FAILED).last()):
-            return _("Step “%s” failed, and with it the run.") % isolated(name)
-        if (name := names.last()) is None:
+        if (name := RunStep.objects.filter(run=self.run).values_list("name", flat=True).last()) is None:
             return _("The run failed before its first step.")
         if self.last_failure and self.last_failure.stack:
             return _("The run failed after step “%s”, outside any step.") % isolated(name)
         return _("The run failed after step “%s”.") % isolated(name)
+
+    @cached_property
+    def exclusive(self) -> dict[str, Any]:
+        """Its key, and the run that has it, if this one waits."""
+        row = self.row
+        if not (row and row.exclusive_key) or row.exclusive_key.startswith(schedule_key("")):
+            return {}
+        holder = EngineTurn.objects.filter(key=row.exclusive_key, holds=True).values("identity")
+        live = EngineRun.objects.filter(Q(id__in=holder) | Q(first_id__in=holder), ended_at=None)
+        records = WorkflowRun.objects.filter(run_id__in=live.values("run_id")).only(*LINK_COLUMNS)
+        return {
+            "key": row.exclusive_key,
+            "holder": row.is_live and row.awaits_key and records.order_by("id").last(),
+        }
 
     @cached_property
     def other_requests(self) -> list[DeliveryRow]:
@@ -328,36 +337,49 @@ class RunPage:
 
     @cached_property
     def relatives(self) -> dict[str, list[WorkflowRun]]:
-        run, runs = self.run, WorkflowRun.objects.only(*_LINK_COLUMNS).order_by("id")
-        same_id = runs.filter(run_id=run.run_id)
-        earlier, later = same_id.filter(id__lt=run.pk).reverse(), same_id.filter(id__gt=run.pk)
+        run, runs = self.run, WorkflowRun.objects.only(*LINK_COLUMNS).order_by("id")
         children = list(runs.filter(parent__in=self.resumed)[:MAX_NAMED])
-        sources = runs.in_bulk([pk for pk in (run.parent_id, run.origin_id) if pk])
+        # A rerun is a run of its own, and so no part of the story.
+        others = runs.exclude(pk__in=[part.record.pk for part in self.parts])
         return {
-            "parents": [sources[run.parent_id]] if run.parent_id in sources else [],
-            "origins": [sources[run.origin_id]] if run.origin_id in sources else [],
-            "successors": list(runs.filter(origin=run)[:MAX_ROWS]),
-            "predecessors": [other for other in earlier[:1] if other.state == Run.CONTINUED],
-            "continuations": list(later[:1]) if run.state == Run.CONTINUED else [],
+            "parents": list(runs.filter(pk=run.parent_id or 0)),
+            "origins": list(others.filter(pk=run.origin_id or 0)),
+            "reruns": list(others.filter(origin=run)[:MAX_ROWS]),
             "children": children if self.child_count <= MAX_NAMED else [],
         }
 
     def _deliveries(self, stack_limit: int = MAX_STACK) -> QuerySet[Delivery]:
         return (
             Delivery.objects.filter(run=self.run)
-            .defer("headers", "body", "error", "stack")
+            .defer("body", "error", "stack")
             .annotate(**ends_of("error", MAX_ERROR), **ends_of("stack", stack_limit))
         )
 
-    def _rows(self, steps: QuerySet[RunStep]) -> list[StepRow]:
+    def _rows(self, steps: QuerySet[RunStep], stack_limit: int = MAX_STACK) -> list[StepRow]:
         run = self.run
         rows = [StepRow(step, run, self._calls.get(step.number), self.now, self._reader) for step in steps]
         run_ids = [step.subject for step in steps if step.kind == history.INVOKE]
         started = WorkflowRun.objects.filter(parent__in=run.kin, run_id__in=run_ids)
-        children = {child.run_id: child for child in started.only(*_LINK_COLUMNS).order_by("id")}
+        children = {child.run_id: child for child in started.only(*LINK_COLUMNS).order_by("id")}
+        numbers, deliveries = [step.number for step in steps], defaultdict(list)
+        latest = self._deliveries(stack_limit).filter(step_number__in=numbers).order_by("-id")[:MAX_ATTEMPTS]
+        for delivery in sorted(latest, key=attrgetter("started_at", "pk")):
+            deliveries[delivery.step_number].append(DeliveryRow(delivery, self._reader, stack_limit))
+        decisions = StepConfigDecision.objects.filter(run=run, step_number__in=numbers)
+        own = dict(decisions.exclude(action=Decided.WARN).values_list("step_number", "wanted"))
         for row in rows:
             row.child = children.get(row.step.subject)
+            row.take_requests(deliveries[row.step.number], self.settings.of)
+            if applied := row.applied or self._settings_in_flight(row.step):
+                row.settings = self.settings.describe(applied, own.get(row.step.number, ()))
         return rows
+
+    def _settings_in_flight(self, step: RunStep) -> StepSettings | None:
+        """A step's first attempt has no record until it ends, so the engine is asked."""
+        if not (self.row and (step.kind, step.group_size, step.ended_at) == (history.RUN, 1, None)):
+            return None
+        message = EngineMessage.objects.filter(run=self.row.id, kind=EngineMessage.Kind.DELIVERY).last()
+        return message.settings if message else None
 
 
 class SingleRunPages(RunPages):
@@ -378,7 +400,11 @@ class SingleRunPages(RunPages):
             "labels": label_links(run.labels, self._url("changelist")),
             "headers": json_tree(headers) if headers else "",
             "page": RunPage(run, request.GET.get("page"), reader),
-            "actions": [(each, self._url(each.url_name(), run.pk)) for each in offered if each.is_possible()],
+            "actions": [
+                (each, f"{self._url(each.url_name(), run.pk)}?ticket={new_ticket(each.state)}")
+                for each in offered
+                if each.is_possible()
+            ],
             **(extra_context or {}),
         }
         return self._render(request, "run", **context)
@@ -399,22 +425,30 @@ class SingleRunPages(RunPages):
         run = self._run(request, str(object_id))
         if not self.has_action_permission(request, kind.name, run):
             raise PermissionDenied
-        action = kind(run)
-        if not action.is_possible():
-            message = _("“%(action)s” no longer applies to this run.") % {"action": action.title}
-            return self._redirect(request, message, messages.WARNING, "change", run.pk)
-        form = action.form(request.POST if request.method == "POST" else None)
-        if form.is_valid():
-            try:
-                done = action.perform(form.cleaned_data)
-            except FAULTS as error:
-                form.add_error(None, str(error))
-            else:
-                self.log_change(request, run, done.message)
-                successor = WorkflowRun.objects.filter(run_id=done.run_id).only("id").last()
-                return self._redirect(request, done.message, done.level, "change", (successor or run).pk)
-        context = {"run": run, "action": action, "form": form, "back_url": self._url("change", run.pk)}
-        return self._render(request, "confirm", title=action.title, **context)
+        action, back_url = kind(run), self._url("change", run.pk)
+        too_late = gettext("“%(action)s” no longer applies to this run.") % {"action": action.title}
+        if request.method != "POST" and not action.is_possible():
+            return self._redirect(request, too_late, messages.WARNING, "change", run.pk)
+
+        def make_form(data: Any, seen: str) -> forms.Form:
+            action.seen = seen
+            return action.form(data)
+
+        def act(form: forms.Form) -> Done:
+            if not action.is_possible():
+                return Done(too_late, messages.WARNING, back_url)
+            done = action.perform(cleaned(form))
+            self.log_change(request, run, done.message)
+            log_cancels(request, action.canceled)
+            successor = WorkflowRun.objects.filter(run_id=done.then).only("id").last()
+            return done._replace(then=self._url("change", (successor or run).pk))
+
+        def state() -> str | None:
+            now = kind(self._run(request, str(object_id)))
+            return now.state if now.is_possible() else None
+
+        context = {"title": action.title, "run": run, "action": action, "back_url": back_url}
+        return self._confirmation(request, make_form, act, state, **context)
 
     def _run(self, request: HttpRequest, object_id: str) -> Any:
         previews = _preview("payload") | _preview("result") | ends_of("error", MAX_ERROR)
@@ -425,4 +459,6 @@ class SingleRunPages(RunPages):
             raise PermissionDenied
         if run is None:
             raise Http404(gettext("This run has no record. It may have been pruned."))
+        run.condition = None if run.has_ended else reasons.conditions([run.run_id]).get(run.run_id)
+        run.badge = state_badge(run)
         return run

@@ -10,10 +10,11 @@ from django.urls import URLPattern
 from django.utils.http import urlencode
 from django.utils.translation import gettext_lazy as _
 
-from ..client import reasons, schedules
+from ..client import lineage, reasons, schedules
 from ..client.reasons import Reasons
 from ..models import WorkflowRun, WorkflowSchedule
 from ..protocol.values import storable
+from .once import Done, ticket_of
 from .pages import FAULTS, Pages, latest_changes, paginate
 
 # The permission that each button needs
@@ -34,8 +35,7 @@ class WorkflowScheduleAdmin(Pages):
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         self._require(request)
         if request.method == "POST":
-            self._act(request, request.POST.get("action", ""), request.POST.get("name", ""))
-            return HttpResponseRedirect(request.get_full_path())
+            return self._act(request, request.POST.get("action", ""), request.POST.get("name", ""))
         term = request.GET.get("q", "").strip()
         page = paginate(request, schedules.names(storable(term)), self.list_per_page)
         listed = schedules.statuses(list(page))
@@ -68,28 +68,36 @@ class WorkflowScheduleAdmin(Pages):
     def _find_view(self, request: HttpRequest, name: str) -> HttpResponse:
         return HttpResponseRedirect(self._url("changelist") + "?" + urlencode({"q": unquote(name)}))
 
-    def _act(self, request: HttpRequest, action: str, name: str) -> None:
+    def _act(self, request: HttpRequest, action: str, name: str) -> HttpResponse:
         if action not in _PERMISSIONS or not self._may(request, _PERMISSIONS[action]):
             raise PermissionDenied
-        try:
+
+        def act() -> Done:
             if action == "run":
                 run_id = schedules.run_now(name)
                 message = _("Started run %(id)s of “%(name)s”.") % {"id": run_id, "name": name}
             else:
                 schedules.pause(name, is_paused=action == "pause")
                 message = (_("Paused “%s”.") if action == "pause" else _("Unpaused “%s”.")) % name
+            self.log_change(request, WorkflowSchedule(name), message)
+            return Done(message, then=request.get_full_path())
+
+        try:
+            return self._act_once(request, f"{ticket_of(request)} {action} {name}", act)
         except FAULTS as error:
             self.message_user(request, str(error), messages.ERROR)
-        else:
-            self.log_change(request, WorkflowSchedule(name), message)
-            self.message_user(request, message, messages.SUCCESS)
+            return HttpResponseRedirect(request.get_full_path())
 
     def _last_runs(self, request: HttpRequest, run_ids: list[str]) -> dict[str, WorkflowRun]:
-        """The records of these runs, for a user who may see runs."""
+        """The records under which these runs have last gone on, for a user who may see runs."""
         site = self.admin_site
         if not (
             site.is_registered(WorkflowRun) and site.get_model_admin(WorkflowRun).has_view_permission(request)
         ):
             return {}
-        records = WorkflowRun.objects.filter(run_id__in=run_ids).only("run_id", "state").order_by("id")
-        return {record.run_id: record for record in records}
+        newest = {run_id: run_id for run_id in run_ids} | lineage.successors(run_ids)
+        records = (
+            WorkflowRun.objects.filter(run_id__in=newest.values()).only("run_id", "state").order_by("id")
+        )
+        found = {record.run_id: record for record in records}
+        return {run_id: found[each] for run_id, each in newest.items() if each in found}

@@ -3,14 +3,27 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, NamedTuple
 
-from django.db.models import Count, FloatField, Func, Max, Q, Sum, Value
-from django.db.models.functions import Floor, Left
+from django.db.models import (
+    Case,
+    Count,
+    Expression,
+    FloatField,
+    Func,
+    Max,
+    OuterRef,
+    Q,
+    Subquery,
+    Sum,
+    Value,
+    When,
+)
+from django.db.models.functions import Coalesce, Floor, Left
 from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html, format_html_join
 from django.utils.translation import gettext as _
@@ -22,15 +35,16 @@ from ..execution.broker import Feature
 from ..host import clock, targets
 from ..models import WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
+from ..records.listing import Watchdog
 from .actions import Discard, FailedRunAction, Restart, Resume
 from .pages import Reader, RunPages, Runs, isolated, moment, paginate, visible, whole_if_sealed
 
 State = WorkflowRun.State
-END_STATES = [State.SUCCEEDED, State.FAILED, State.CANCELED]
+END_STATES = [State.SUCCEEDED, State.FAILED, State.CANCELED, State.CONTINUED]
 ROWS_A_PAGE = 25
 HOURS = 24
 # How many of the newest runs in each end state the overview looks at. No index says when a run ended.
-OVERVIEW_DEPTH = 50_000
+OVERVIEW_DEPTH = 30_000
 # How many of the newest failed runs are grouped, and how many characters of their errors are compared
 FAILURES_DEPTH = 10_000
 COMPARED_LENGTH = 200
@@ -52,6 +66,8 @@ _VARYING = re.compile(
     r"\b(?:((?i:status|http|code|error|answered|returned)\W{1,3}[45]\d\d\b|[45]\d\d [A-Z])"
     r"|[^\W\d]*\d\w*(?:[-.:]\w*\d\w*)*)"
 )
+# Taken out first, which is quick, so that errors with the same words are looked at only once
+_LONG_NUMBER = re.compile("[0-9]{4,}")
 
 
 class Seconds(Func):
@@ -61,7 +77,7 @@ class Seconds(Func):
     template, arg_joiner = "date_part('epoch', %(expressions)s)", " - "
 
     def as_sqlite(self, compiler: Any, connection: Any, **_: Any) -> Any:
-        template = "ROUND((julianday(%(expressions)s)) * 86400, 3)"
+        template = "((julianday(%(expressions)s)) * 86400)"
         return self.as_sql(compiler, connection, template=template, arg_joiner=") - julianday(")
 
     def as_mysql(self, compiler: Any, connection: Any, **_: Any) -> Any:
@@ -69,21 +85,38 @@ class Seconds(Func):
         return self.as_sql(compiler, connection, template=template, arg_joiner=", ")
 
 
+def whole_duration() -> Expression:
+    """In seconds. A run that has continued as new is timed from the creation of its first generation."""
+    continued = WorkflowRun.objects.filter(state=State.CONTINUED)
+    names = set(continued.order_by("-id").values_list("workflow", flat=True)[:OVERVIEW_DEPTH])
+    same_id = WorkflowRun.objects.filter(run_id=OuterRef("run_id"), id__lte=OuterRef("id"))
+    # An id may have been another run's before, which has ended in another way.
+    ended = WorkflowRun.objects.filter(run_id=OuterRef("run_id"), id__lt=OuterRef(OuterRef("id")))
+    earlier_end = ended.exclude(state=State.CONTINUED).order_by("-created_ms").values("id")[:1]
+    first = (
+        same_id.filter(id__gt=Coalesce(Subquery(earlier_end), 0))
+        .order_by("created_ms")
+        .values("created_at")[:1]
+    )
+    start = Case(When(workflow__in=names, then=Subquery(first)), default="created_at")
+    return Seconds("ended_at", start if names else "created_at")
+
+
 class LastDay:
     """The runs that have ended in the last 24 hours."""
 
-    def __init__(self, runs: Runs) -> None:
+    def __init__(self, runs: Runs, states: Sequence[State] = END_STATES) -> None:
         self.now = clock.now()
         self.start = to_datetime(self.now - HOURS * 3600)
         # The states in which more runs than OVERVIEW_DEPTH may have ended
         self.cut: list[str] = []
-        self.conditions: list[Q] = []
-        for state in END_STATES:
+        self.conditions: dict[State, Q] = {}
+        for state in states:
             pks = runs.filter(state=state).order_by("-id").values_list("pk", flat=True)
             beyond = pks[OVERVIEW_DEPTH : OVERVIEW_DEPTH + 1].first() or 0
             if runs.filter(pk=beyond, ended_at__gte=self.start).exists():
                 self.cut.append(state)
-            self.conditions.append(Q(state=state, pk__gt=beyond, ended_at__gte=self.start))
+            self.conditions[state] = Q(state=state, pk__gt=beyond, ended_at__gte=self.start)
 
 
 @dataclass
@@ -157,15 +190,18 @@ def _chart(columns: Mapping[int, tuple[str, float, float]], hue: str, title: str
 
 
 def summarize(runs: Runs, day: LastDay, names: list[str]) -> list[Summary]:
-    """Sum up the named workflows and any other with runs. Those with failures come first, idle ones last."""
+    """Sum up the named workflows and any other with runs. Those in trouble come first, idle ones last."""
     summaries = {name: Summary(name) for name in names}
     runs = runs.order_by()
     live = runs.filter(state__in=LIVE_STATES).values_list("workflow", "state").annotate(Count("pk"))
     for name, state, count in live:
         summaries.setdefault(name, Summary(name)).counts[state] = count
-    took = Seconds("ended_at", "created_at")
-    hourly = runs.annotate(place=Floor(Seconds("ended_at", Value(day.start)) / 3600))
-    for state, condition in zip(END_STATES, day.conditions, strict=True):
+    late = Watchdog().overdue(runs).values_list("workflow").annotate(Count("pk"))
+    for name, count in late:
+        summaries.setdefault(name, Summary(name)).counts["overdue"] = count
+    hourly = runs.annotate(place=Floor((Seconds("ended_at", Value(day.start)) + 0.0005) / 3600))
+    for state, condition in day.conditions.items():
+        took = whole_duration() if state == State.SUCCEEDED else Value(0)
         grouped = hourly.filter(condition).values_list("workflow", "place")
         for name, place, count, seconds, slowest in grouped.annotate(n=Count("*"), s=Sum(took), m=Max(took)):
             summary = summaries.setdefault(name, Summary(name))
@@ -179,7 +215,8 @@ def summarize(runs: Runs, day: LastDay, names: list[str]) -> list[Summary]:
                 hour.succeeded, hour.seconds = hour.succeeded + count, hour.seconds + seconds
                 summary.slowest = max(summary.slowest, slowest)
     return sorted(
-        summaries.values(), key=lambda each: (-each.counts[State.FAILED], not each.counts, each.name)
+        summaries.values(),
+        key=lambda each: (-each.counts[State.FAILED] - each.counts["overdue"], not each.counts, each.name),
     )
 
 
@@ -206,8 +243,8 @@ def group_failures(runs: Runs) -> dict[Cause, list[int]]:
 
     groups = defaultdict(list)
     for pk, workflow, step, error in failures:
-        groups[Cause(workflow, general(step), general(error))].append(pk)
-    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+        groups[workflow, general(step), general(_LONG_NUMBER.sub("0", error))].append(pk)
+    return {Cause(*cause): pks for cause, pks in sorted(groups.items(), key=lambda group: -len(group[1]))}
 
 
 class SummaryPages(RunPages):

@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -22,6 +22,7 @@ from ..host import clock
 from ..models import Delivery, EngineLine, EngineMessage, EngineRun, RunStep, WorkflowRun
 from ..models.records import to_datetime
 from ..protocol import history, values
+from ..protocol.settings import StepSettings
 from ..records.updates import TOO_LATE
 from .pages import Reader, isolated, json_tree, moment, visible
 
@@ -224,12 +225,15 @@ class DeliveryRow:
         self.when, self.took = moment(delivery.started_at), length(delivery.ended_at - delivery.started_at)
         self.command = f"python manage.py replay_delivery {delivery.pk}"
         self.asked = delivery.outcome == "settings-requested"
+        # How many attempts its step may have, if that is known
+        self.limit = 0
 
     @property
     def purpose(self) -> object:
         delivery = self.delivery
         if delivery.step_number and not (self.asked or delivery.outcome == "step-sent"):
-            return _("Attempt %d") % (delivery.retried + 1)
+            numbers = {"number": delivery.retried + 1, "limit": self.limit}
+            return (_("Attempt %(number)d of %(limit)d") if self.limit else _("Attempt %(number)d")) % numbers
         return PURPOSES.get(delivery.outcome or delivery.kind) or delivery.outcome or _("Delivery")
 
 
@@ -239,6 +243,10 @@ class StepRow:
     def __init__(self, step: Any, run: Any, call: Call | None, now: datetime, reader: Reader) -> None:
         self.step, self.run, self.call, self.now = step, run, call, now
         self.requests: list[DeliveryRow] = []
+        # The settings of its last attempt, and each of them in words
+        self.applied: StepSettings | None = None
+        self.settings: list[tuple[object, str, object]] = []
+        self.has_winner = False
         self.child: WorkflowRun | None = None
         self.bars: list[Bar] = []
         self.cuts: list[str] = []
@@ -258,6 +266,20 @@ class StepRow:
         is_readable = step.kind in history.WAITS and not self.output.is_cut
         fields = values.decode(self.output.start) if is_readable else None
         self._fields: dict[str, Any] = fields if isinstance(fields, dict) else {}
+
+    def take_requests(
+        self, requests: list[DeliveryRow], settings_of: Callable[[Delivery], StepSettings]
+    ) -> None:
+        self.requests, lost = requests, 0
+        for request in [each for each in requests if self.step.kind == history.RUN and not each.asked]:
+            self.applied = settings_of(request.delivery)
+            # An attempt that was lost with its worker has used up no retry.
+            request.limit = max((self.applied.retries or 0) + 1 + lost, request.delivery.retried + 1)
+            lost += bool(self.applied.retries) and request.error.startswith("WorkerLost:")
+        # A failure that the workflow was given is in the step's result.
+        match values.decode(self.output.start) if self.step.state == State.FAILED and requests else None:
+            case {"$stepFailed": {"type": kind, "message": message}} if not requests[-1].error:
+                requests[-1].error = visible(f"{kind}: {message}"[:MAX_ERROR])
 
     @property
     def took(self) -> str:
@@ -326,9 +348,18 @@ class StepRow:
     def due(self) -> tuple[str, str] | None:
         """In how long its sleep, its wait or its pause before a retry ends, and when that is."""
         due = self.call.due if self.call else self.step.due_at
-        if self.state[0] == State.CANCELED or (self.step.in_race and due != self.step.deadline(self.run)):
+        if (
+            self.state[0] == State.CANCELED
+            or self.outlasts_run
+            or (self.step.in_race and due != self.step.deadline(self.run))
+        ):
             return None
         return (length(due - self.now), moment(due)) if due and due > self.now else None
+
+    @property
+    def outlasts_run(self) -> bool:
+        due, deadline = self.call.due if self.call else self.step.due_at, self.run.deadline
+        return bool(due and deadline and due > deadline > self.now and self.state[0] != State.RUNNING)
 
     @cached_property
     def stretches(self) -> list[Stretch]:
@@ -341,6 +372,4 @@ class StepRow:
         step = self.step
         if step.state == State.SUCCEEDED:
             return _("won the race")
-        # The end of a run cancels the members too, with no winner.
-        is_withdrawn = step.ended_at and not (self._was_cut_short and step.ended_at == self.run.ended_at)
-        return _("lost the race") if is_withdrawn else _("race")
+        return _("lost the race") if self.has_winner else _("race")

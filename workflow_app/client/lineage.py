@@ -114,3 +114,13 @@ def _newest_pks(oldest_first: QuerySet[Any], run_ids: Collection[str]) -> list[A
     named = oldest_first.values_list("run_id", "id")
     pages = (dict(named.filter(run_id__in=some)) for some in chunks(run_ids, IDS_PER_QUERY))
     return [pk for page in pages for pk in page.values()]
+
+
+def recorded_line(record: WorkflowRun) -> list[WorkflowRun]:
+    """The records that it resumes or restarts, itself, and those that go on from it, oldest first."""
+    records, line = WorkflowRun.objects.only("run_id", "created_ms", "created_at", "origin"), [record]
+    while line[0].origin_id and (earlier := records.filter(pk=line[0].origin_id).first()):
+        line.insert(0, earlier)
+    while later := records.filter(origin=line[-1].pk).order_by("id").last():
+        line.append(later)
+    return line

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db.models import Q
+from django.db.models import Case, Q, When
 from django.utils import timezone
 from django.utils.translation import gettext as _
 
@@ -34,6 +34,8 @@ class Reason(NamedTuple):
     # Otherwise executing, retrying, delayed, sleeping, waiting, or one of the run's ``conditions``.
     cause: str
     text: str
+    # The flow-control key that holds it back
+    key: str = ""
 
 
 class OpenStep(NamedTuple):
@@ -48,10 +50,11 @@ class OpenStep(NamedTuple):
 
 
 class Reasons:
-    """For one look at some runs: it asks for the workers and for each key at most once."""
+    """For one look at some runs: it asks for the workers and for each key and line at most once."""
 
     def __init__(self) -> None:
         self._keys: dict[str, FlowKey | None] = {}
+        self._line = cache(lambda name: EngineLine.objects.filter(name=name).first())
         self._has_workers = broker_class().is_local
 
     def of(
@@ -60,7 +63,7 @@ class Reasons:
         """Without ``step``, it does not name the step that sleeps or waits."""
         if not self._has_workers:
             return self._on_qstash(record, log, step)
-        cause, text = self._on_engine(run_id, record, step)
+        cause, text, key = self._on_engine(run_id, record, step)
         condition = conditions([run_id]).get(run_id)
         if condition == "canceling":
             text = _("It is canceled, and ends once its saga is undone. %s") % text
@@ -76,7 +79,7 @@ class Reasons:
             cause, text = condition, _("It is paused. %s") % rest
         elif condition:
             cause, text = condition, _("It waits for the run that has its exclusive key to end.")
-        return Reason(cause, text)
+        return Reason(cause, text, key)
 
     def of_record(self, record: WorkflowRun, open_steps: Iterable[RunStep]) -> Reason:
         """The same from the records, with no need to read the run's history."""
@@ -87,11 +90,10 @@ class Reasons:
         key, queue = record.flow_key if record else "", None
         if message and not message.is_clean_up:
             key, queue = message.flow_key or "", message.settings.queue or DEFAULT_QUEUE
-            line = message.state == State.QUEUED and EngineLine.objects.filter(name=message.line).first()
-            if line:
+            if line := message.state == State.QUEUED and self._line(message.line):
                 key, queue = line.held_by or key, line.queue
         if paused := self._pause(key):
-            return Reason("paused", paused)
+            return Reason("paused", paused, "" if ":" in key else key)
         if self.lacks_worker:
             return Reason("no_worker", _("No worker is alive. Start one with “manage.py workflow_worker”."))
         if self.only_draining:
@@ -107,7 +109,7 @@ class Reasons:
             text = _("The broker refused its step-config request, and the earlier copy has not arrived.")
             return Reason(record.stall, text)
         if (known := self._key(key)) and (known.backlog or 0 < known.parallelism <= known.running):
-            return Reason("busy_key", busy_key(known))
+            return Reason("busy_key", busy_key(known), key)
         if self._has_workers:
             return Reason("undelivered", _("Workers are alive, but none has taken it: they may all be busy."))
         text = _(
@@ -125,19 +127,34 @@ class Reasons:
         return self._has_workers and self._served == {""}
 
     def _on_engine(self, run_id: str, record: WorkflowRun | None, step: OpenStep | None) -> Reason:
+        run = live_on_engine().filter(run_id=run_id).only("deadline").first()
+        if run is None:
+            return Reason("executing", _("It has just ended."))
         now = clock.now()
-        run = live_on_engine().filter(run_id=run_id).values("id")
-        messages = EngineMessage.objects.filter(run__in=run).order_by("due")
-        # A lease that has run out is a delivery that waits for another worker.
-        if leased := messages.filter(state=State.LEASED, due__gt=now).first():
-            if leased.kind == Kind.SLOT:
-                return Reason("executing", _("A step that has timed out is still running."))
-            if leased.kind == Kind.CALL:
-                return Reason("waiting", _("It waits for the answer to a call."))
-            return Reason("executing", _("A worker is executing it."))
-        message = messages.filter(Q(due__lte=now) | ~Q(kind__in=Kind.INTERNAL)).first()
+        # One query, since a worker may take a message between two. A lease that has run out is a due message.
+        is_leased = Q(state=State.LEASED, due__gt=now)
+        messages = EngineMessage.objects.filter(is_leased | Q(due__lte=now) | ~Q(kind__in=Kind.INTERNAL))
+        message = (
+            messages.filter(run=run.id).order_by(Case(When(is_leased, then=0), default=1), "due").first()
+        )
+        reason = self._of_message(message, record, step, now)
+        due = message.due if message and not (step and step.deadline) else step and step.deadline
+        if run.deadline and reason.cause != "executing" and now < run.deadline < (due or math.inf):
+            text = _("%(reason)s But its run_timeout ends the run in %(left)s.")
+            return reason._replace(text=text % {"reason": reason.text, "left": _time_until(run.deadline)})
+        return reason
+
+    def _of_message(
+        self, message: EngineMessage | None, record: WorkflowRun | None, step: OpenStep | None, now: float
+    ) -> Reason:
         if message is None:
             return _waiting(step, step.deadline if step else None)
+        if message.state == State.LEASED and message.due > now:
+            if message.kind == Kind.SLOT:
+                return Reason("executing", _("A step that has timed out is still running."))
+            if message.kind == Kind.CALL:
+                return Reason("waiting", _("It waits for the answer to a call."))
+            return Reason("executing", _("A worker is executing it."))
         if message.due <= now:
             return self.holdup(record, message)
         if message.retried:
@@ -216,7 +233,7 @@ def open_step(log: RunLog) -> OpenStep | None:
 
 def _foremost(steps: Iterable[OpenStep]) -> OpenStep | None:
     """The step to name. A sleep ends by itself, so a step that is open beside it matters more."""
-    return min(steps, key=lambda step: step.state is StepState.SLEEPING, default=None)
+    return min(steps, key=lambda step: (step.state is StepState.SLEEPING, step.deadline or 0), default=None)
 
 
 def _recorded(step: RunStep, run: WorkflowRun) -> OpenStep:

@@ -93,11 +93,7 @@ def key_of(run: RunAddress) -> str:
 def _first_record(run_id: str) -> WorkflowRun | None:
     """On QStash only the records tell which run a resumed one continues."""
     record = lineage.newest_record(run_id)
-    while record and record.origin_id:
-        record = WorkflowRun.objects.only("run_id", "created_ms", "created_at", "origin").get(
-            pk=record.origin_id
-        )
-    return record
+    return record and lineage.recorded_line(record)[0]
 
 
 def _lock(run: RunAddress) -> Stream:

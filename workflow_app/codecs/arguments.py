@@ -106,6 +106,14 @@ class Signature(types.Codec):
             raise InvalidValue(f"{what} is not a call of {self._call}: {error!r:.200}") from None
         return Arguments(args, kwargs)
 
+    def by_name(self, call: object) -> object:
+        """A stored call for people to read: each argument under the name of its parameter."""
+        if _stands_alone(call):
+            call = {"@args": [call]}
+        with suppress(TypeError, LookupError):  # the function has changed since
+            return self._signature.bind(*call["@args"], **call.get("@kwargs", {})).arguments  # type: ignore[index, attr-defined]
+        return call
+
     def _store(self, value: object, key: int | str, marks: list[Any], encode: Callable[[object], str]) -> Any:
         annotation, own = self._annotation(key), list[Any]()
         try:

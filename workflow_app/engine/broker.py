@@ -210,7 +210,7 @@ def retry_failed(dlq_id: str, overrides: RunOptions, *, restart: bool, force: bo
             if restart:
                 return successors.restart(transaction, run, overrides, force=force)
             return successors.resume(transaction, run, overrides)
-        raise BrokerError(f"No failed run has the id {dlq_id}. It may have been resumed.", 404)
+        raise BrokerError("The run has just been resumed, restarted or discarded by someone else.", 404)
 
     return transact(retry).address
 

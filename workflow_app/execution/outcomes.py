@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..codecs import chain
-from ..exceptions import BrokerError
+from ..exceptions import BrokerError, StepFailed
 from ..host import clock
 from ..protocol import answers, values
 from ..protocol.answers import Answer
@@ -165,6 +165,8 @@ class Fail(Outcome):
     def conclude(self, broker: Publisher, report: DeliveryReport) -> Answer:
         report.exception, report.error_class = self.error, type(self.error)
         answer = answers.failed(self.error, self.step, final=self.final)
+        if type(self.error) is StepFailed:
+            report.cause = str(self.error.step)
         if report.step:
             is_once = report.request.is_once and answer.retry_after is None
             is_last = answer.is_final or is_once or report.request.is_last_attempt

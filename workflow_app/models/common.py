@@ -40,7 +40,7 @@ def lease_number(lease: str) -> int:
 class Receipt(AppModel):
     """Proof that an ``atomic=True`` step has committed, with its result. Unlike a record, it is no cache.
 
-    Receipts also note the ticks that QStash has delivered.
+    Receipts also note the ticks that QStash has delivered, and the forms that the admin has acted on.
     """
 
     key = models.CharField(primary_key=True, max_length=64)

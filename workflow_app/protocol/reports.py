@@ -71,6 +71,8 @@ class StepReport:
     in_race: bool = False
     # Seconds that it took here, if it was executed
     duration: float | None = None
+    # Of a failure that has become its result
+    stack: str = ""
 
 
 @dataclass(slots=True)
@@ -136,6 +138,8 @@ class DeliveryReport:
     exception: BaseException | None = None
     error_class: type | None = None
     is_logged: bool = False
+    # The step whose recorded failure the workflow has let escape
+    cause: str = ""
     # The step that it executed, handed to the broker or asked settings for
     step: StepReport | None = None
     # The members of the group that it planned

@@ -58,12 +58,9 @@ class Watchdog:
         cutoff = to_datetime(self._cutoff)
         children = WorkflowRun.objects.filter(parent=OuterRef("pk"))
         # A run that waits for a child has no due time until the child has ended.
-        is_late = Q(due_at__lt=cutoff) | Q(
-            Exists(children),
-            ~Exists(children.exclude(ended_at__lt=cutoff)),
-            state=WorkflowRun.State.WAITING,
-            due_at__isnull=True,
-        )
+        waiting = WorkflowRun.objects.filter(state=WorkflowRun.State.WAITING, due_at=None)
+        unheard = waiting.filter(Exists(children), ~Exists(children.exclude(ended_at__lt=cutoff)))
+        is_late = Q(due_at__lt=cutoff) | Q(pk__in=unheard.values("pk"))
         held = live_on_engine().filter(Q(is_paused=True) | Q(awaits_key=True)).values("run_id")
         is_late &= ~Q(run_id__in=held)
         return runs.filter(is_late | Q(run_id__in=self.late_on_engine()), state__in=LIVE_STATES)
@@ -86,7 +83,7 @@ class Watchdog:
                 continue
             due = to_datetime(message.due) if message else run.due_at or ends.get(run.pk)
             if due and due < to_datetime(self._cutoff):
-                found[run.run_id] = Overdue(due, *self.reasons.holdup(run, message))
+                found[run.run_id] = Overdue(due, *self.reasons.holdup(run, message)[:2])
         return found
 
     def _messages_of(self, runs: list[WorkflowRun]) -> dict[str, EngineMessage]:

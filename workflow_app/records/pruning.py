@@ -121,7 +121,7 @@ class _Pruner:
 
     def prune_receipts(self) -> Iterator[int]:
         for batch in batches(Receipt.objects.filter(created_at__lt=self._retention.cutoff).defer("out")):
-            kept_since = self._kept_since({receipt.run_id for receipt in batch})
+            kept_since = self._kept_since({receipt.run_id for receipt in batch if receipt.run_id})
             keys = [
                 receipt.key
                 for receipt in batch

@@ -44,7 +44,7 @@ def delivery_row(run: WorkflowRun, report: DeliveryReport, step: StepReport | No
     if not answer.ok:
         row.error, row.stack = storable(str(answer.error)), storable(answer.error.stack)
     else:
-        row.outcome = storable(answer.outcome)[:32]
+        row.outcome, row.stack = storable(answer.outcome)[:32], step.stack if step else ""
     return row
 
 

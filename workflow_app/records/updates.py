@@ -16,7 +16,7 @@ from ..execution.listeners import next_delay
 from ..host.sql import build
 from ..models import Delivery, RunStep, WorkflowRun
 from ..models.records import to_datetime
-from ..protocol.history import RUN, SLEEPS, WAITS, StepEntry
+from ..protocol.history import INVOKE, MAP, RUN, SLEEPS, WAITS, StepEntry
 from ..protocol.reports import (
     DeliveryReport,
     RunEnded,
@@ -40,9 +40,6 @@ Run, Step = WorkflowRun.State, RunStep.State
 TOO_LATE = "run-is-over"
 
 _WITH_THE_BROKER = (Step.SLEEPING, Step.WAITING)
-
-
-State = RunStep.State
 
 
 class RunUpdate:
@@ -92,7 +89,9 @@ class RunUpdate:
             elif report.step and report.step.state is StepState.SUCCEEDED:
                 run.current_step, run.flow_key = "", _runs_key(request)
             elif report.answer.error.stack and not report.step:  # the workflow raised between steps
-                run.current_step = storable(report.answer.error.step or "")
+                run.current_step = storable(
+                    report.answer.error.step or report.cause or _failed_child(request)
+                )
         self._sum_up(due_at if is_latest else None)
 
     def _passed(self, report: DeliveryReport, started_at: datetime, ended_at: datetime) -> bool:
@@ -324,6 +323,15 @@ def _busiest(steps: list[RunStep], run: WorkflowRun) -> RunStep:
     return max(busy, key=lambda s: (s.state == Step.RETRYING) * (1 + (s.name == run.current_step)))
 
 
+def _failed_child(request: Request) -> str:
+    """The name of a step that the workflow has just passed, and whose child has failed."""
+    last = request.history and request.history.own_step
+    for step in request.history.steps()[-last.group_size :] if last and request.history else ():
+        if step.kind in (INVOKE, MAP) and '"isFailed":true' in (step.out or ""):
+            return step.name
+    return ""
+
+
 def _runs_key(request: Request) -> str:
     """The run's own flow-control key, which only a delivery without a step's settings shows."""
     return "" if request.marker else request.configuration.flow_key
@@ -345,14 +353,14 @@ class _Resumed(RunUpdate):
     def inherit(self, steps: list[RunStep], late: set[int | None], at: datetime) -> None:
         run, due_at = self.run, self.run.due_at
         for group in _groups(steps):
-            done = {old.number for old in group if old.state == State.SUCCEEDED or old.output_json} - late
+            done = {old.number for old in group if old.state == Step.SUCCEEDED or old.output_json} - late
             for old in group:
                 if old.number in done or (old.in_race and done):
                     if step := self._copy(old, at):
                         step.output_json = old.output_json
                         self._close(step, old.state, at)
                 elif state := _with_the_broker(old):
-                    if (step := self._copy(old, at)) and step.state == State.QUEUED:
+                    if (step := self._copy(old, at)) and step.state == Step.QUEUED:
                         step.state, step.due_at = state, old.due_at
                 elif old.group_size > 1 and (step := self._copy(old, at)):
                     step.due_at = step.due_at or due_at
@@ -368,11 +376,11 @@ class _Resumed(RunUpdate):
 
 def _with_the_broker(step: RunStep) -> str | None:
     """What it was doing when its run's failure cut it off, if that goes on without another delivery."""
-    if step.state != State.CANCELED:
+    if step.state != Step.CANCELED:
         return None
     if step.kind in SLEEPS and step.due_at:
-        return State.SLEEPING
-    return State.WAITING if step.kind in WAITS and step.subject else None
+        return Step.SLEEPING
+    return Step.WAITING if step.kind in WAITS and step.subject else None
 
 
 def _groups(steps: list[RunStep]) -> Iterator[list[RunStep]]:

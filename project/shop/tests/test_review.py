@@ -1,5 +1,6 @@
 """The review of a large order, tested with Django's ``TestCase`` and test client."""
 
+from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Permission, User
 from django.urls import reverse
 
@@ -48,6 +49,13 @@ class ReviewTests(WorkflowTestCase):
         self.assertContains(self.decide("reject"), "so your decision changed nothing")
         assert self.checkout.finish().result["status"] == "shipped"
         self.assertContains(self.decide("reject"), "The order is shipped")
+
+    def test_a_double_click_decides_once_and_the_history_says_who_did(self):
+        for _ in range(2):
+            self.assertContains(self.decide("approve"), "You approved this order.")
+
+        entry = LogEntry.objects.get(object_id=Order.objects.get().pk)
+        assert (entry.user, entry.change_message) == (self.reviewer, "Approved the order.")
 
     def test_a_decision_after_the_deadline_is_refused(self):
         self.checkout.finish()

@@ -4,6 +4,7 @@ A generation goes on under the same run id, with an empty history. A resume and 
 id: from where the run stopped, or from its start. A rerun is a run of its own, with another's first results.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 
@@ -12,7 +13,6 @@ from django.db.models import Q
 from ...exceptions import BrokerError, RunNotFound
 from ...host.sql import SQL, build
 from ...models import EngineEntry, EngineEvent, EngineMessage, EngineRun
-from ...protocol.answers import ErrorDetails
 from ...protocol.commands import Care, ContinueRun
 from ...protocol.history import CANCEL, CONTINUED, STEP, STEP_CONFIG, History, read_step, requested_step
 from ...protocol.messages import RunAddress
@@ -255,17 +255,7 @@ def rerun(transaction: Transaction, run_id: str, step: str, *, force: bool) -> E
         raise RunNotFound(run_id)
     if ended.is_live:
         raise BrokerError(f"Run {ended.run_id} is live. Cancel it, or wait for its end, before a rerun.", 409)
-    error = last_answer(ended).error if ended.failure else ErrorDetails()
-    history, undone = load_history(ended), dict(ended.undone or ())
-    number = _find_step(ended, history, step, error.step)
-    entries, kept = history.entries(), map(history.result, set(range(1, number)) - undone.keys())
-    rerun = interruptions.undone_elsewhere(entries[each.position].message_id for each in kept if each).first()
-    if rerun or any(first < number <= last for first, last in undone.items()):
-        raise BrokerError(
-            f"Run {(rerun or ended).run_id} has undone a saga, and with it results that come before step "
-            f"{step!r}. A saga that was undone can be rerun only from its first step.",
-            409,
-        )
+    number = RerunPoints(ended).find(step)
     _check_undos(ended, force)
     transaction.close(ended)
     return _begin_again(
@@ -273,27 +263,57 @@ def rerun(transaction: Transaction, run_id: str, step: str, *, force: bool) -> E
     )
 
 
-def _find_step(run: EngineRun, history: History, name: str, failed_step: str | None) -> int:
-    """The number of the step or, as a group is planned as a whole, of its group's first member."""
-    steps = {step.number: (step.name, step.group_size) for step in history.steps()}
-    # The step that it had reached is not in the history.
-    for message in EngineMessage.objects.filter(run=run.id, kind=Kind.WAIT):
-        if wait := read_step(message.details):
-            steps.setdefault(wait.number, (wait.name, wait.group_size))
-    if failed_step and all(history.result(number) for number in steps):
-        steps[max(steps, default=0) + 1] = (failed_step, 1)
+class RerunPoints:
+    """The steps from which an ended run can be rerun."""
 
-    numbers = sorted(number for number, (each, _) in steps.items() if each == name)
-    if not numbers:
-        names = list(dict.fromkeys(repr(steps[number][0]) for number in sorted(steps)))
-        listed = ", ".join(names[:LISTED_NAMES]) + (", …" if names[LISTED_NAMES:] else "")
-        raise ValueError(f"Run {run.run_id} has no step named {name!r}. Its steps: {listed or 'none'}.")
-    if len(numbers) > 1:
-        raise ValueError(
-            f"Run {run.run_id} has {len(numbers):,} steps named {name!r}, so it is not clear where to begin. "
-            "Name a step that occurs once."
-        )
-    start = 1
-    while (following := start + steps.get(start, ("", 1))[1]) <= numbers[0]:
-        start = following
-    return start
+    def __init__(self, run: EngineRun) -> None:
+        self._run, history = run, load_history(run)
+        steps = {step.number: (step.name, step.group_size) for step in history.steps()}
+        # The step that it had reached is not in the history.
+        for message in EngineMessage.objects.filter(run=run.id, kind=Kind.WAIT):
+            if wait := read_step(message.details):
+                steps.setdefault(wait.number, (wait.name, wait.group_size))
+        if run.failure and (failed := last_answer(run).error.step) and all(map(history.result, steps)):
+            steps[max(steps, default=0) + 1] = (failed, 1)
+        # A group is planned as a whole, so each member stands for the first.
+        self._starts: dict[str, list[int]] = defaultdict(list)
+        start = 1
+        for number, (name, _) in sorted(steps.items()):
+            while (following := start + steps.get(start, ("", 1))[1]) <= number:
+                start = following
+            self._starts[name].append(start)
+        # By the number of a result: the rerun that shares it, and has undone it
+        entries, self._undone = history.entries(), dict(run.undone or ())
+        results = filter(None, map(history.result, steps.keys() - self._undone.keys()))
+        ids = {entries[each.position].message_id: each.number for each in results}
+        receipts = interruptions.undone_elsewhere(ids)
+        self._shared = {ids[each.key.removeprefix("undone-")]: each.run_id for each in receipts}
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, (start, *more) in self._starts.items() if not (more or self._undoer(start))]
+
+    def find(self, name: str) -> int:
+        """The number at which a rerun from that step begins."""
+        run_id, starts = self._run.run_id, self._starts.get(name)
+        if not starts:
+            names = list(map(repr, self._starts))
+            listed = ", ".join(names[:LISTED_NAMES]) + (", …" if names[LISTED_NAMES:] else "")
+            raise ValueError(f"Run {run_id} has no step named {name!r}. Its steps: {listed or 'none'}.")
+        if len(starts) > 1:
+            raise ValueError(
+                f"Run {run_id} has {len(starts):,} steps named {name!r}, so it is not clear where to begin. "
+                "Name a step that occurs once."
+            )
+        if undoer := self._undoer(starts[0]):
+            raise BrokerError(
+                f"Run {undoer} has undone a saga, and with it results that come before step "
+                f"{name!r}. A saga that was undone can be rerun only from its first step.",
+                409,
+            )
+        return starts[0]
+
+    def _undoer(self, start: int) -> str | None:
+        """The id of a run that has undone a result before that step."""
+        own = (self._run.run_id for first, last in self._undone.items() if first < start <= last)
+        return next((run_id for number, run_id in self._shared.items() if number < start), next(own, None))

@@ -12,7 +12,7 @@ from django.db import Error
 from ...codecs import chain, encryption
 from ...exceptions import Canceling, NonRetryableError, RetryAfterError, StepFailed, StepTimeout, UsageError
 from ...host.database import connection
-from ...protocol import errors, results, values
+from ...protocol import answers, errors, results, values
 from ...protocol.answers import ErrorDetails
 from ...protocol.durations import Duration
 from ...protocol.history import RUN, StepEntry
@@ -104,6 +104,8 @@ class Run(LocalStep[T]):
             failure = results.CANCELED if type(error) is Canceling else write_failure(error)
             if not issubclass(type(error), (Canceling, *self.catch)):
                 log_spent(attempt.request, self.name, error)
+            if type(error) is not Canceling:
+                attempt.report.stack = encryption.seal(answers.failed(error).error.stack)
             errors.drop_frames(error)
             # The failure gets a receipt too, or a later attempt could commit what the history says failed.
             out = self._once(attempt, lambda: failure)

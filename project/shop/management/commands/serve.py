@@ -13,6 +13,7 @@ from django.core.wsgi import get_wsgi_application
 from workflow_app.conf import EMBEDDED, conf
 from workflow_app.engine.worker.loop import Worker
 from workflow_app.management.base import WorkflowCommand, require_tables
+from workflow_app.protocol.settings import DEFAULT_QUEUE
 from workflow_app.views import deliver
 
 from ... import samples
@@ -42,7 +43,7 @@ class Command(WorkflowCommand):
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.default_int_handler)
 
-        password, worker = _new_login(), Worker(deliver)
+        password, worker = _new_login(), Worker(deliver, queues=[DEFAULT_QUEUE])
         loop = threading.Thread(target=worker.run, daemon=True)
         loop.start()
         with server, suppress(KeyboardInterrupt):
