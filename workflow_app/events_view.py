@@ -6,15 +6,15 @@ from contextlib import aclosing, closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
-from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
-from django.db import connections, transaction
+from django.db import connections
 from django.http import Http404, HttpRequest, HttpResponseBadRequest, HttpResponseBase, StreamingHttpResponse
 from django.views import View
 
 from .client import Client
 from .exceptions import RunNotFound
 from .execution.listings import StreamEvent
+from .host.machine_views import non_atomic
 from .protocol.headers import read_count
 from .protocol.names import full_run_id
 from .protocol.settings import MAX_COUNT
@@ -39,10 +39,7 @@ class RunEventsView(View):
 
     @classmethod
     def as_view(cls, **initkwargs: Any) -> Callable[..., HttpResponseBase]:
-        view = super().as_view(**initkwargs)
-        for alias in settings.DATABASES:
-            view = transaction.non_atomic_requests(using=alias)(view)
-        return view
+        return non_atomic(super().as_view(**initkwargs))
 
     def get(self, request: HttpRequest, run_id: str, **_: Any) -> HttpResponseBase:
         from .client.following import Reader  # here, since it needs the models

@@ -202,8 +202,7 @@ class Gateway(WorkflowView):
 
 
 def _unknown(path: str) -> UnknownWorkflow:
-    if path.startswith(targets.NAMED):
-        name = path.removeprefix(targets.NAMED).rstrip("/")
+    if name := targets.name_in(path):
         return UnknownWorkflow(
             f"No job or workflow is named {name}. Give it that name, in a module that an app's "
             "workflows, jobs or tasks module imports, and resume the run."

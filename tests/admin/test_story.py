@@ -6,7 +6,7 @@ from django.db import connection
 from tests.records.scenes import approval, failing, record, serve_fragile, with_a_worker
 from workflow_app import Backoff, Exclusive, FlowControl, NonRetryableError, job, steps
 from workflow_app.admin import run_page
-from workflow_app.models import EngineMessage
+from workflow_app.models import EngineMessage, StepConfigDecision
 
 
 def broken(message):
@@ -110,17 +110,14 @@ def test_a_step_that_was_cut_off_shows_its_own_settings(site, operator):
     @site.serve
     def flow(context):
         context.run("first", list)
-        context.run("slow", list, timeout="90s", retries=0, retry_delay="500")
+        context.run("slow", overrun, timeout="90s", retries=0, retry_delay="500")
 
-    run_id = site.client.trigger(flow)
-    next(site.worker.deliver_due())
-    # Its worker claims the second step, and is never heard of again.
-    site.worker.dispatcher.dispatch([], {"steps": 1})
-    site.worker = type(site.worker)(site.worker._deliver)
-    for _ in range(8):
-        site.now += 10
-        site.worker.dispatcher.dispatch([], {})
-    site.settle()
+    def overrun():
+        site.now += 100
+
+    run_id = site.run(flow).run_id
+    # A worker that is killed at the timeout reports no decision.
+    StepConfigDecision.objects.all().delete()
 
     step = operator.run(run_id).text("#step-2")
     assert "retries: 0 (the step) retry delay: 500 ms (the step) timeout: 1 min 30 s (the step)" in step

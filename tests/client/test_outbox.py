@@ -106,7 +106,7 @@ def test_a_worker_leaves_alone_what_its_caller_is_sending(qstash, monkeypatch):
     assert qstash.calls == ["POST batch"]
 
 
-def test_a_refused_item_holds_up_no_other_backs_off_and_is_given_up_after_a_week(qstash, caplog):
+def test_a_refused_item_holds_up_no_other_backs_off_and_is_kept_until_it_is_pruned(qstash):
     with dying_at_the_commit():
         send_both()
     qstash.reply("POST batch", {"error": "invalid destination"}, 400, times=9)
@@ -119,7 +119,10 @@ def test_a_refused_item_holds_up_no_other_backs_off_and_is_given_up_after_a_week
 
     with later(8 * 86400):
         assert not sending.send_left()
-    assert "The start of run wfr_order-7 is still refused after a week" in caplog.text
+        assert manage("prune_workflows", "--older-than", "7d").status == 0
+        assert manage("prune_workflows", "--older-than", "9d", "--include-resumable").status == 0
+        assert OutboxItem.objects.exists()
+        assert manage("prune_workflows", "--older-than", "7d", "--include-resumable").status == 0
     assert not OutboxItem.objects.exists()
 
 

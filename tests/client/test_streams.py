@@ -13,6 +13,7 @@ from django.test.utils import CaptureQueriesContext
 
 from tests.engine.runs.test_undoing import lose_answers
 from tests.management.commandline import manage
+from tests.support.qstash import mocked
 from workflow_app import Client, RunEventsView
 from workflow_app.client import following
 from workflow_app.models import Delivery, RunStep, Stream, StreamChunk, WorkflowRun
@@ -171,3 +172,14 @@ def test_the_admin_shows_a_stream_and_one_row_for_all_batches(site, admin_client
 
     assert (RunStep.objects.count(), page.count('<details class="wf-step')) == (12, 1)
     assert [text in page for text in ("batch 12", "12 of 12", "&lt;i&gt;" * 12)] == [True] * 3
+
+
+def test_qstash_is_not_asked_at_every_look_about_a_live_run_that_has_no_record(db, settings):
+    with mocked(settings) as qstash:
+        run = {"workflowRunId": "wfr_a", "workflowState": "RUN_STARTED", "workflowRunCreatedAt": 1000}
+        qstash.reply("GET workflows/events", {"runs": [run]}, times=9)
+        reader = following.Reader("wfr_a", None, None)
+        for _ in range(5):
+            following.look([reader])
+
+        assert (reader.fed, len(qstash.calls)) == ([], 1)

@@ -140,8 +140,8 @@ BUGS = [
     Bug("A second run takes an exclusive key", holds.take_turn, "holds=is_free", "holds=True", OPERATORS),
     Bug(
         "A rerun goes on from an undone result",
-        successors.rerun,
-        "first < number <= last",
+        successors.RerunPoints._undoer,
+        "first < start <= last",
         "False",
         OPERATORS,
     ),

@@ -47,6 +47,14 @@ def test_each_plain_message_gets_a_new_run_id_whatever_its_sender_says(qstash, w
     assert len({RUN_ID, *(message.headers["upstash-workflow-runid"] for message in qstash.messages)}) == 3
 
 
+def test_a_plain_message_that_is_delivered_twice_names_one_run(qstash, work):
+    for message_id in ("msg_a", "msg_b", "msg_a"):
+        qstash.post("/flows/flow/", b"", upstash(message_id=message_id))
+
+    first, other, again = (message.headers["upstash-workflow-runid"] for message in qstash.messages)
+    assert first == again != other
+
+
 def test_a_trigger_keeps_its_run_id_and_settings_but_not_a_count_of_retries(qstash, work):
     effective = upstash(flow_control_key="k", flow_control_value="rate=2,period=60", retries="0", label="eu")
 

@@ -7,14 +7,13 @@ from datetime import datetime
 from typing import Any
 
 from django import forms
-from django.conf import settings
 from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.contrib.admin.templatetags.admin_urls import admin_urlname
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.core.paginator import Page, Paginator
-from django.db import models, transaction
+from django.db import models
 from django.db.models import Case, Expression, F, TextField, When
 from django.db.models.expressions import RawSQL
 from django.db.models.functions import Left, Length, Right
@@ -35,6 +34,7 @@ from ..conf import conf
 from ..exceptions import WorkflowError
 from ..execution.broker import broker_class
 from ..host.database import chunks
+from ..host.machine_views import non_atomic
 from ..models import EngineRun, WorkflowRun
 from ..protocol import headers as h
 from ..protocol import values
@@ -96,10 +96,8 @@ class Pages(admin.ModelAdmin):  # type: ignore[type-arg]
         return HttpResponseRedirect(done.then)
 
     def _path(self, route: str, view: Any, page: str, match: Callable[..., URLPattern] = path) -> URLPattern:
-        view = self.admin_site.admin_view(view)
         # ATOMIC_REQUESTS would put the broker's call off until the commit, but the page needs its answer.
-        for alias in settings.DATABASES:
-            view = transaction.non_atomic_requests(alias)(view)
+        view = non_atomic(self.admin_site.admin_view(view))
         return match(route, view, name=f"{self.opts.app_label}_{self.opts.model_name}_{page}")
 
     def _url(self, page: str, *args: object) -> str:

@@ -43,7 +43,7 @@ class Followed:
     def __init__(self, run_id: str) -> None:
         # ``run_id`` moves on with the run's resumes.
         self.run_id, self.key = run_id, streams.find(run_id)
-        self.next_question = 0.0
+        self.next_question, self.was_live, self.state = 0.0, False, ""
         runs = EngineRun.objects if broker_class().is_local else WorkflowRun.objects
         self._created_ms = runs.filter(run_id=run_id).aggregate(last=Max("created_ms"))["last"] or 0
 
@@ -131,31 +131,23 @@ def look(readers: Sequence[Reader]) -> None:
     run_ids = {each.run_id for each in groups}
     live = {run_id for some in chunks(run_ids, 500) for run_id in _live(some)}
     state_of, find, states = cache(status), cache(streams.find), {}
-    for followed in list(groups):
-        try:
-            states[followed] = _state(followed, state_of, is_live=followed.run_id in live)
-            followed.key = followed.key or find(followed.run_id)
-        except Error:
-            raise
-        except Exception as error:
-            _fail(groups.pop(followed), error)
     for followed in groups:
+        with _failing(groups[followed]):
+            state = _state(followed, state_of, is_live=followed.run_id in live)
+            followed.key, states[followed] = followed.key or find(followed.run_id), state
+    for followed in states:
         if states[followed] and followed.key:
             streams.close(followed.key, lineage.live_on_engine().filter(first_id=followed.key))
     ends = Stream.objects.only("last_offset").in_bulk({each.key for each in groups if each.key})
     progress, read = RunProgress.objects.in_bulk({each.run_id for each in groups}), cache(_read)
-    for followed, group in groups.items():
+    for followed, state in states.items():
         stream, reported = ends.get(followed.key), progress.get(followed.run_id)
-        for reader in group:
-            try:
+        for reader in groups[followed]:
+            with _failing([reader]):
                 page = (
                     read(stream.key, reader.offset) if stream and stream.last_offset > reader.offset else []
                 )
-                reader.feed(page, reported if followed.owns(reported) else None, states[followed])
-            except Error:
-                raise
-            except Exception as error:
-                _fail([reader], error)
+                reader.feed(page, reported if followed.owns(reported) else None, state)
 
 
 def _live(run_ids: list[str]) -> list[str]:
@@ -166,11 +158,16 @@ def _live(run_ids: list[str]) -> list[str]:
 
 def _state(followed: Followed, state_of: Callable[[str], Any], *, is_live: bool) -> str:
     """Nothing while it is live. A record may miss an end, so QStash is asked now and then all the same."""
-    if is_live and (broker_class().is_local or time.monotonic() < followed.next_question):
-        return ""
+    has_changed, followed.was_live = followed.was_live != is_live, is_live
+    if broker_class().is_local:
+        if is_live:
+            return ""
+    elif not has_changed and time.monotonic() < followed.next_question:
+        return followed.state
     found = state_of(followed.run_id)
     followed.run_id, followed.next_question = found.run_id, time.monotonic() + QSTASH_PAUSE
-    return str(found.state) if found.has_ended else ""
+    followed.state = str(found.state) if found.has_ended else ""
+    return followed.state
 
 
 def _read(key: str, offset: int) -> list[tuple[StreamChunk, Any]]:
@@ -180,9 +177,16 @@ def _read(key: str, offset: int) -> list[tuple[StreamChunk, Any]]:
     return [(each, chain.read(each.values_json, "The stream", None)) for each in page]
 
 
-def _fail(readers: Sequence[Reader], error: Exception) -> None:
-    for reader in readers:
-        reader.fed = [error]
+@contextmanager
+def _failing(readers: Sequence[Reader]) -> Iterator[None]:
+    """An error in the block is these readers' alone, unless it is the database's."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        for reader in readers:
+            reader.fed = [error]
 
 
 class _Readers:

@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-from django.db import connections
 from django.db.models import QuerySet
 from django.utils.module_loading import import_string
 
@@ -21,7 +20,7 @@ from ..exceptions import BrokerError, RunIdTaken
 from ..execution.broker import OutcomeUnknown, PartlyPublished, Published, broker_class, get_broker
 from ..execution.listings import EventOutcome, Woken
 from ..host import clock, database
-from ..host.database import after_commit, connection, in_callers_transaction, writing
+from ..host.database import after_commit, connection, writing
 from ..host.stopping import is_delivering
 from ..host.targets import workflow_name
 from ..models import OutboxItem
@@ -42,7 +41,6 @@ LONG_BATCH_LENGTH = 1000
 BATCH_BYTES = MEGABYTE
 # Seconds. A worker waits as long as an item is old, within these bounds, and so backs off.
 MIN_PAUSE, MAX_PAUSE = 2, 600
-MAX_AGE = 7 * 86400
 # A pass ends after so many failures that were no refusals: the broker is down.
 MAX_FAILURES = 5
 # Seconds for which a trigger waits for another transaction's key: inside the caller's, and after its commit
@@ -52,7 +50,7 @@ KEY_PATIENCE, LATE_KEY_PATIENCE = 0.02, 1.0
 def start_runs(starts: list[StartRun], progress: Callable[[int], object] | None) -> list[RunId]:
     run_ids: list[RunId] = []
     taken: list[str] = []
-    transactions = _in_transaction()
+    transactions = database.callers_transactions()
     for batch in [starts] if len(starts) == 1 else _batches(starts):
         ids = [RunId(start.run.run_id) for start in batch]
         replies = _submit(batch, partial(_publish, ids, len(starts) - len(run_ids)), transactions)
@@ -148,7 +146,7 @@ def _batches(starts: Iterable[StartRun]) -> Iterator[list[StartRun]]:
 
 
 def send_event(event: Notify) -> Woken | None:
-    return _submit([event], _notify, _in_transaction())
+    return _submit([event], _notify, database.callers_transactions())
 
 
 def _notify(events: list[Notify]) -> Woken:
@@ -177,11 +175,6 @@ def _recorded_outcome(run_id: str) -> EventOutcome | None:
     if record is None or record.state == RunState.FAILED:
         return None
     return "ended" if record.has_ended else "kept"
-
-
-def _in_transaction() -> list[Any]:
-    """The connections on which the caller has a transaction open."""
-    return list(filter(in_callers_transaction, connections.all(initialized_only=True)))
 
 
 def _submit(commands: list[C], send: Callable[[list[C]], T], transactions: list[Any]) -> T | None:
@@ -236,22 +229,17 @@ def left(*, also_early: bool = False) -> QuerySet[OutboxItem]:
 def send_left(*, also_early: bool = False, should_stop: Callable[[], bool] = lambda: False) -> bool:
     """Try each item once, and return whether none failed. They go singly, so that each fails by itself."""
     refusals = failures = 0
-    for pk, subject, created_at in left(also_early=also_early).values_list("id", "subject", "created_at"):
+    for pk, subject in left(also_early=also_early).values_list("id", "subject"):
         if should_stop() or failures == MAX_FAILURES:
             break
-        item = OutboxItem.objects.filter(id=pk)
         try:
-            _send(item, _send_one)
+            _send(OutboxItem.objects.filter(id=pk), _send_one)
         except Exception as error:
             logger.warning("%s was not sent from the outbox: %s", printable(subject), printable(error))
-            if not (isinstance(error, BrokerError) and error.is_refusal):
+            if isinstance(error, BrokerError) and error.is_refusal:
+                refusals += 1
+            else:
                 failures += 1
-                continue
-            refusals += 1
-            if clock.now() - created_at > MAX_AGE:
-                logger.error("%s is still refused after a week, and is given up.", printable(subject))
-                with writing():
-                    item.delete()
     return not (refusals or failures)
 
 

@@ -1,4 +1,8 @@
-"""One call of a workflow: it replays the history, and takes the run on for as long as its broker lets it."""
+"""One call of a workflow: it replays the history, and takes the run on for as long as its broker lets it.
+
+Each new step belongs to a delivery of its own, which ends in one outcome. On QStash that ends the call. A
+worker may commit the outcome and answer with the run's next delivery, which the same call then makes.
+"""
 
 import decimal
 from collections.abc import Callable, Sequence
@@ -77,12 +81,6 @@ class Environment:
     writes_inline: bool = False
     # Of the delivery in hand. A call that goes on makes a new one for each.
     report: DeliveryReport = field(init=False)
-
-
-# One call of a workflow: it replays the history, and takes the run on for as long as its broker lets it.
-#
-# Each new step belongs to a delivery of its own, which ends in one outcome. On QStash that ends the call. A
-# worker may commit the outcome and answer with the run's next delivery, which the same call then makes.
 
 
 class Executor(Runner):

@@ -16,7 +16,7 @@ from ..protocol.answers import Answer
 from ..protocol.commands import SaveStep, StartRun
 from ..protocol.history import History, Kept, RecentHistories, parse_entries
 from ..protocol.messages import RunAddress, step_fields
-from ..protocol.names import new_run_id
+from ..protocol.names import run_id_of_message
 from ..protocol.options import RunOptions
 from ..protocol.reports import DeliveryReport, RunEnded, RunState
 from ..protocol.requests import Kind, Request
@@ -104,7 +104,7 @@ def _start(view: "View", request: Request, environment: Environment) -> Answer:
         # The trigger's settings come back as the effective configuration. Retries may be the count so far.
         settings = replace(request.configuration, retries=None)
     else:
-        request.run = replace(request.run, run_id=new_run_id())
+        request.run = replace(request.run, run_id=run_id_of_message(request.message_id))
         payload, settings = request.body, NO_SETTINGS
     values.check_size(len(payload), "The payload", conf.MAX_MESSAGE_SIZE)
     dry_run = partial(_refusal, view, request, payload)

@@ -182,10 +182,9 @@ def has_snapshot(database: BaseDatabaseWrapper) -> bool:
 
 def after_commit(operation: Callable[[], T]) -> T | None:
     """Call ``operation`` now, or once the caller's transactions, on any database, have committed."""
-    for database in connections.all(initialized_only=True):
-        if in_callers_transaction(database):
-            transaction.on_commit(partial(after_commit, operation), database.alias)
-            return None
+    for database in callers_transactions():
+        transaction.on_commit(partial(after_commit, operation), database.alias)
+        return None
     return operation()
 
 
@@ -225,7 +224,7 @@ class _Triggered:
 
 
 def note_uncommitted(run_ids: Sequence[str]) -> None:
-    for database in _open():
+    for database in callers_transactions():
         blocks = [block for block in database.atomic_blocks if not is_test_block(block)]
         transaction.on_commit(_Triggered(run_ids, blocks[0]), database.alias)
 
@@ -233,12 +232,13 @@ def note_uncommitted(run_ids: Sequence[str]) -> None:
 def is_uncommitted(run_id: str) -> bool:
     return any(
         isinstance(each, _Triggered) and each.outermost in database.atomic_blocks and run_id in each.run_ids
-        for database in _open()
+        for database in callers_transactions()
         for _, each, _ in database.run_on_commit
     )
 
 
-def _open() -> list[Any]:
+def callers_transactions() -> list[Any]:
+    """The connections on which the caller has a transaction open."""
     return list(filter(in_callers_transaction, connections.all(initialized_only=True)))
 
 

@@ -17,6 +17,11 @@ def machine_view(view: View) -> View:
     """Opt out of CSRF, login and ``ATOMIC_REQUESTS``: the sender proves itself, and commits are ours."""
     view = csrf_exempt(view)
     view.login_required = False  # type: ignore[attr-defined]  # as login_not_required, without needing auth
+    return non_atomic(view)
+
+
+def non_atomic(view: View) -> View:
+    """Opt out of ``ATOMIC_REQUESTS``, on every database."""
     for alias in settings.DATABASES:
         view = transaction.non_atomic_requests(using=alias)(view)
     return view

@@ -99,18 +99,27 @@ def names() -> list[str]:
     return sorted({each.name for each in (*endpoints(), *unlisted())})
 
 
-def endpoint_at(path: str, view_name: str | None = None) -> Endpoint | None:
-    """The workflow that serves a path of this project. A query is ignored. A run gives its ``view_name``."""
+def endpoint_at(path: str) -> Endpoint | None:
+    """The workflow that serves a path of this project. A query is ignored."""
     if name := task_name(path):
         return _task_endpoint(name)
     path = path.partition("?")[0]
-    if path.startswith(NAMED):
-        return named(unquote(path.removeprefix(NAMED).rstrip("/")))
+    if name := name_in(path):
+        return named(name)
     if found := _endpoint_at(get_resolver(), path) if _has_urls() else None:
         return named(found.kwargs["name"]) if found.attribute("is_gateway") else found
-    if view_name:
-        _former_paths[path] = view_name
     return named(_former_paths[path]) if path in _former_paths else None
+
+
+def remember(path: str, view_name: str | None) -> None:
+    """A stored run names its view, which serves the run's path if the URLconf has lost that."""
+    if view_name:
+        _former_paths[path.partition("?")[0]] = view_name
+
+
+def name_in(path: str) -> str:
+    """The name that a path stands for, or nothing."""
+    return unquote(path.removeprefix(NAMED).rstrip("/")) if path.startswith(NAMED) else ""
 
 
 def named(name: str) -> Endpoint | None:
@@ -183,8 +192,7 @@ def resolve(target: Target) -> tuple[str, RunOptions]:
 
 
 def url_of(path: str) -> str:
-    if path.startswith(NAMED) and conf.broker == QSTASH:
-        name = unquote(path.removeprefix(NAMED).rstrip("/"))
+    if conf.broker == QSTASH and (name := name_in(path)):
         try:
             path = "/" + reverse("workflow_app:named", args=[name]).removeprefix(get_script_prefix())
         except NoReverseMatch:

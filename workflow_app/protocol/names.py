@@ -1,5 +1,6 @@
 """What ids, keys, labels and URLs may look like. The same rules hold on both brokers."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Iterable
@@ -55,6 +56,11 @@ def check_token(value: object, what: str) -> str:
 
 def new_run_id() -> str:
     return RUN_PREFIX + secrets.token_hex(12)
+
+
+def run_id_of_message(message_id: str) -> str:
+    """A message may be delivered twice, and must start one run."""
+    return RUN_PREFIX + hashlib.sha256(message_id.encode()).hexdigest()[:24] if message_id else new_run_id()
 
 
 def full_run_id(run_id: Key) -> str:

@@ -17,6 +17,7 @@ from django.db import models, reset_queries
 from django.db.models import Q
 
 from ..client.lineage import reach, spread
+from ..client.sending import left
 from ..codecs import files
 from ..conf import conf
 from ..engine import pruning as engine
@@ -108,7 +109,9 @@ class _Pruner:
         self._old_records = WorkflowRun.objects.filter(Q(ended_at__lt=cutoff) | overdue).only(*FIELDS)
 
     def give_up(self) -> None:
-        """Discard old failed runs. If a resume races with this, the broker decides."""
+        """Discard old failed runs and unsent items. If a resume races with this, the broker decides."""
+        with writing():
+            left(also_early=True).filter(created_at__lt=self._retention.cutoff).exclude(error="").delete()
         if engine.has_tables():
             engine.give_up(self._retention)
         for records in batches(self._old_records) if self._asks_broker else ():

@@ -201,7 +201,7 @@ def _read_run(run: WorkflowRun, **given: Any) -> Recording:
     path = run.path or targets.local_path(run.url) or ""
     if path and not targets.endpoint_at(path) and Feature.LOCAL_RUNS.is_active:
         view = EngineRun.objects.filter(run_id=run.run_id).values_list("view", flat=True).last()
-        targets.endpoint_at(path, view)
+        targets.remember(path, view)
     return _from_row(Recording, run, path=path, labels=h.read_list(run.labels), **given)
 
 

@@ -57,7 +57,7 @@ def check(commands: Sequence[Publication]) -> None:
             raise BrokerError(
                 f"Runs may be nested {MAX_INVOKE_DEPTH} levels deep, not {depth}.", QUOTA_EXCEEDED
             )
-        if isinstance(command, StartRun):
+        if isinstance(command, StartRun) and not command.has_new_id:
             try:  # the view takes these from a request
                 check_run_id(command.run.run_id)
                 check_labels(command.options.labels)

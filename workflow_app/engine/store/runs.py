@@ -30,7 +30,7 @@ def read_later(sql: SQL, pks: set[str]) -> list[EngineRun]:
 
 def read_routes(sql: SQL, pks: set[str]) -> list[EngineRun]:
     """Only what decides the lines of their messages."""
-    only = ("id", "url", "path", "settings", "fairness_key")
+    only = ("id", "url", "path", "view", "settings", "fairness_key")
     return sql.select(EngineRun, "WHERE id IN %s", pks, only=only, later=True) if pks else []
 
 

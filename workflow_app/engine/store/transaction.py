@@ -67,7 +67,7 @@ class Transaction:
         self.follow_ups: list[Callable[[Transaction], None]] = []
         self.chores: list[Chore] = []
         self._waits = waits
-        self._workflows: dict[tuple[str, str], str] = {}
+        self._workflows: dict[tuple[str, str, str | None], str] = {}
         self._reset()
 
     def _reset(self) -> None:
@@ -132,11 +132,11 @@ class Transaction:
 
     def workflow_of(self, run: EngineRun) -> str:
         """The name under which its workflow takes turns and is paused."""
-        if (key := (run.path, run.url)) not in self._workflows:
-            endpoint = targets.endpoint_at(run.path, run.view) if run.path else None
-            self._workflows[key] = (endpoint.name if endpoint else targets.bare_url(run.url))[
-                :MAX_NAME_LENGTH
-            ]
+        if (key := (run.path, run.url, run.view)) not in self._workflows:
+            targets.remember(run.path, run.view)
+            endpoint = run.path and targets.endpoint_at(run.path)
+            name = endpoint.name if endpoint else targets.bare_url(run.url)
+            self._workflows[key] = name[:MAX_NAME_LENGTH]
         return self._workflows[key]
 
     def add_run(self, run: EngineRun) -> None:

@@ -14,7 +14,7 @@ from ...exceptions import DivergenceError, StepTimeout, UnknownWorkflow
 from ...execution.broker import Published, Publisher
 from ...host import clock, stopping
 from ...host.database import NotAttempted, StepStillRunning
-from ...host.targets import bare_url, endpoint_at, is_task
+from ...host.targets import bare_url, is_task
 from ...models import EngineMessage, EngineRun
 from ...protocol import answers, values, wire
 from ...protocol import headers as h
@@ -192,8 +192,6 @@ def _attempt(buffer: Buffer, deliver: Deliver, on_start: OnStart | None) -> Deli
         return Delivered(claim, late)
     if run.expires and interruptions.has_expired(run, message):
         return Delivered(claim, Answer(200))
-    if run.view:
-        endpoint_at(run.path, run.view)
     if message.kind == Kind.CALL or (message.kind == Kind.PLAIN and not run.path):
         return Delivered(claim, _send_as_it_is(claim))
     request = build_request(claim)

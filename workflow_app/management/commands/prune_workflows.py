@@ -17,7 +17,7 @@ class Command(WorkflowCommand):
         add(
             "--include-resumable",
             action="store_true",
-            help="Also delete failed runs that could still be resumed.",
+            help="Also delete failed runs that could still be resumed, and what failed to leave the outbox.",
         )
         add("--force", action="store_true", help="With that, also those whose undos are still to do.")
         add("--dry-run", action="store_true", help="Count, and delete nothing.")
