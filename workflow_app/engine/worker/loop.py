@@ -63,7 +63,7 @@ class Worker:
         self._looped_at, self._worked_at = math.inf, -math.inf
         self.dispatcher = Dispatcher(scope, queues=queues, announces=scope is None, worker_id=worker_id)
         self._spares = Spares()
-        self.pool = Pool(deliver, concurrency, self._spares)
+        self.pool = Pool(deliver, concurrency, self._spares, self._stand_in)
         self._announcer = Announcer(self._spares, self.pool.wake)
         self._upkeep = Upkeep(self.dispatcher.leases.worker_id, self.pool, lambda: self._draining)
         self._ticker: Ticker | None = None
@@ -115,7 +115,9 @@ class Worker:
         if self.dispatcher.scope is None and Feature.WORKERS.is_active:
             self._ticker = Ticker(declared())
         sessions.install()
-        safeguards.protect(connection())
+        self._database = connection()
+        self._database.inc_thread_sharing()
+        safeguards.protect(self._database)
         stopped = threading.Event()
         if wakeups.has_hints():
             threading.Thread(target=self._listen, args=(stopped,), daemon=True).start()
@@ -130,6 +132,7 @@ class Worker:
             self._announcer.close()
             self._spares.close()
             connections.close_all()
+            self._database.dec_thread_sharing()
 
     def _listen(self, stopped: threading.Event) -> None:
         with own_connection():
@@ -250,6 +253,15 @@ class Worker:
         finally:
             self.pool.go_on(following)
         return bool(following)
+
+    def _stand_in(self) -> None:
+        """For a step's thread, on the loop's connection. If that has failed, the loop will see it too."""
+        connections[self._database.alias] = self._database
+        try:
+            with suppress(Error):
+                self._go_on(self._capacity())
+        finally:
+            del connections[self._database.alias]
 
     def _settle_alone(self, delivered: Delivered) -> None:
         for _ in range(TRIES_ALONE):

@@ -23,7 +23,7 @@ from ..queue.claims import Claim
 from ..queue.search import Capacity
 from .delivery import Deliver, Delivered, carry, is_member
 from .sessions import Session, Spares
-from .threads import Threads
+from .threads import Threads, in_new_context
 
 Lane = EngineMessage.Lane
 
@@ -102,16 +102,23 @@ class Turn:
         # A thread that waits at a group is not counted, so it must not hold a connection.
         if self.stop.is_set or (delivered.members and self.session.databases):
             return None
-        self._pool.hand_in(delivered, self)
+        if delivered.members or self.session.databases or not self._pool.commit_alone(delivered):
+            self._pool.hand_in(delivered, self)
         if claim := self.answer.get():
             current_stop.set(self.stop)
         return claim
 
 
 class Pool:
-    """Other threads than the worker's loop only leave things in its inbox."""
+    """Other threads only leave things in its inbox, unless one stands in for the worker's sleeping loop."""
 
-    def __init__(self, deliver: Deliver, concurrency: int, spares: Spares) -> None:
+    def __init__(
+        self, deliver: Deliver, concurrency: int, spares: Spares, stand_in: Callable[[], None]
+    ) -> None:
+        self._stand_in = stand_in
+        # The loop holds it, except while it sleeps.
+        self._awake = threading.Lock()
+        self._awake.acquire()
         # Ended, and not settled yet
         self.delivered: list[Delivered] = []
         # Those whose threads wait to go on
@@ -199,6 +206,18 @@ class Pool:
         if not expected:
             self._bell.put(None)
 
+    def commit_alone(self, delivered: Delivered) -> bool:
+        """The only busy thread has no batch to wait for, so it commits by itself and saves two switches."""
+        if len(self._running) > 1 or not self._awake.acquire(blocking=False):
+            return False
+        try:
+            if is_alone := delivered.claim in self._running and not (self._inbox or self.waiting):
+                self.waiting.append(delivered)
+                in_new_context(self._stand_in)
+            return is_alone
+        finally:
+            self._awake.release()
+
     def wake(self) -> None:
         self._was_woken = True
         self._bell.put(None)
@@ -211,7 +230,12 @@ class Pool:
     def collect(self, timeout: float) -> None:
         """Wait for an attempt to end, and then a moment for those that are about to follow it."""
         if not (self._inbox or self._was_woken):
-            self._wait(min(timeout, self._dismiss(time.monotonic())))
+            timeout = min(timeout, self._dismiss(time.monotonic()))
+            self._awake.release()
+            try:
+                self._wait(timeout)
+            finally:
+                self._awake.acquire()
         self._read_inbox()
         if ended := self.delivered or self.waiting:
             young, together = clock.now() - QUICK_STEP, ended[-1].claim.claimed_at
