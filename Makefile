@@ -50,7 +50,7 @@ package: $(READY)  ## The wheel, installed in a new project as the manual says
 docs: $(READY)  ## The manual as a site with search, in build/site; a broken link fails it
 	$(BIN)/mkdocs build
 
-versions:  ## The oldest and the newest Python and Django
+versions:  ## The oldest and the newest Python, Django and libraries
 	.ci/versions
 
 lint: $(READY)

@@ -57,7 +57,7 @@ def test_each_request_and_tool_call_is_a_step_with_its_settings_and_text_is_emit
 
 def test_the_manuals_example_works(workflows, routes):
     page = {"__name__": "docs.pydantic_ai"}
-    exec(dict(blocks(DOCS / "pydantic-ai.md"))["py"], page)
+    exec(dict(blocks(DOCS / "agent-loop.md"))["py"], page)
     run = workflows.run(routes.serve(page["Ask"]), "Where is my order?")
     assert "arrived broken" in run.result
     assert "".join(run.stream) == run.result

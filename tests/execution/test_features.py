@@ -7,8 +7,8 @@ from workflow_app.execution.broker import TITLES, Feature
 REFUSAL = "QStash does not support workers. It delivers to your web server"
 
 
-def test_the_reference_has_the_same_table():
-    section = (ROOT / "docs" / "reference.md").read_text().split("## Features by broker")[1].split("\n## ")[0]
+def test_the_manual_has_the_same_table():
+    section = (ROOT / "docs" / "qstash.md").read_text().split("## Features by broker")[1].split("\n## ")[0]
     lines = [line.replace("`", "") for line in section.splitlines() if line.startswith("| ")]
     head, *rows = [[cell.strip() for cell in line[1:-1].split("|")] for line in lines]
     assert head[1:-1] == list(TITLES.values())

@@ -11,14 +11,7 @@ PAGES = sorted(DOCS.glob("*.md"))
 # Each of these builds on the tutorial's project. tests/package follows them word for word.
 RECIPES = [
     DOCS / f"{name}.md"
-    for name in (
-        "agent-loop",
-        "backfill",
-        "tenant-batch",
-        "incoming-webhook",
-        "moving-from-celery",
-        "deploying",
-    )
+    for name in ("agent-loop", "batches", "incoming-webhook", "moving-from-celery", "deploying")
 ]
 TUTORIAL = DOCS / "tutorial.md"
 

@@ -8,7 +8,6 @@ from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
 import pytest
-import responses
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core import checks
@@ -43,7 +42,7 @@ def page(routes, workflows):
 
 
 def test_a_stream_is_printed(page, workflows, capsys):
-    streams = page("streams")
+    streams = page("following-runs")
     streams["print_answer"](streams["Answer"].trigger())
     assert capsys.readouterr().out == "Four minutes."
 
@@ -88,33 +87,25 @@ class TestFollowingRuns:
             assert json.loads(view(rf.get("/")).content) == {"price": 48}
 
 
-def test_only_the_rendering_goes_to_the_gpu_and_a_push_has_two_limits(page, workflows):
-    code = page("queues")
-    run = workflows.run(code["Thumbnail"])
-    assert [step.name for step in run.steps if step.settings.queue == "gpu"] == ["render"]
-    assert workflows.run(code["Sync"], 7).step("push").result == "pushed"
-    assert {"provider", "tenant-7"} <= {each.key for each in Client().flow_keys()}
-
-
 def test_everyone_is_billed(page, workflows):
     User.objects.bulk_create(User(username=name) for name in "abc")
-    run = workflows.run(page("maps")["BillEveryone"])
+    run = workflows.run(page("control-flow")["BillEveryone"])
     assert (run.result, len(run.children)) == ({"failed": 0}, 3)
 
 
 def test_an_expense_is_approved_or_lapses(page, workflows):
-    review = page("races")["ReviewExpense"]
+    review = page("control-flow")["ReviewExpense"]
     assert workflows.start(review).notify("approve", "yes").finish().result == "yes"
     assert workflows.run(review).result is None
 
 
 def test_a_conversation_counts_its_turns(page, workflows):
-    run = workflows.start(page("endless-runs")["Conversation"], 200)
+    run = workflows.start(page("control-flow")["Conversation"], 200)
     assert run.notify("message", "Hello").finish().result == 201
 
 
 def test_an_invoice_keeps_its_types(page, workflows):
-    code = page("typed-values")
+    code = page("values")
     run = workflows.run(code["Bill"], code["Invoice"](customer=1, net=Decimal(100)))
     assert run.result == code["Receipt"](Decimal(119))
 
@@ -125,63 +116,30 @@ def test_a_customer_gets_a_schedule_and_loses_it(page, workflows):
     code["subscribe"](7, "Europe/Berlin")
     workflows.advance("2h")
     assert [run.result for run in workflows.runs] == ["Billed 2030-01-07"]
-    code["unsubscribe"](7)
+    Client().unschedule("digest-7")
     assert "digest-7" not in [each.name for each in Client().schedules()]
 
 
-def test_a_run_is_shipped_again_and_another_is_called_off(page, routes, workflows):
-    code, shipped = page("retrying-runs"), []
-    order = routes.serve(lambda context: context.run("ship", lambda: shipped.append(1)), "order")
-    workflows.get(code["ship_again"](workflows.run(order).id)).finish()
-    assert shipped == [1, 1]
-    assert code["call_off"](order.trigger()) == 1
-
-
-def test_a_run_of_the_patched_code_survives_the_retiring_of_the_patch(routes, workflows):
-    versions, namespace = [], {}
-    for language, text in blocks(DOCS / "changing-workflows.md"):
-        if language == "python":
-            exec(text, namespace)
-            versions.append(namespace["Dispatch"])
-    patched, retired = versions
+def test_a_new_run_takes_the_patched_branch(page, workflows):
     workflows.stub("book carrier")
     workflows.stub("print label")
 
-    run = workflows.start(routes.serve(patched), {"order": 7})
-    routes.serve(retired)
+    run = workflows.start(page("changing-workflows")["Dispatch"], {"order": 7})
 
     assert run.notify("picked-up-7", None).finish().state == "succeeded"
 
 
-@responses.activate
-def test_the_probe_passes_and_an_order_is_limited_without_step_settings(page, routes, workflows):
-    code = page("qstash")
-    routes.serve(lambda context: context.run("charge", lambda: "paid"), "charge")
-    responses.get("https://pay.example.com/quote")
-    assert workflows.run(code["Probe"]).result is True
-    assert workflows.run(code["Order"]).result == "paid"
+def test_the_probe_passes(page, workflows):
+    assert workflows.run(page("qstash")["Probe"]).result is True
 
 
-def test_a_ported_workflow_gets_its_confirmation(page, workflows):
-    run = workflows.start(page("moving-from-the-sdks")["Onboarding"], {"name": "zoë"})
-    assert run.notify("confirmed-Zoë", None).finish().result == {"confirmed": True}
-
-
-def test_the_task_is_declared_put_off_and_scheduled(page, settings, workflows, monkeypatch):
+def test_the_task_is_declared_and_enqueued(page, settings, workflows, monkeypatch):
     Product.objects.update_or_create(name="teapot", defaults={"price": 3, "stock": 4})
-    code = page("tasks")
+    code = page("jobs")
     settings.TASKS = code["TASKS"]
-    workflows.now = datetime(2030, 1, 7, 5, tzinfo=timezone.utc)
-
-    later = code["value_later"](workflows.now + timedelta(minutes=30))
-    code["value_the_stock_each_morning"]()
-    workflows.advance("12h")
-
-    later.refresh()
-    assert (later.return_value, len(workflows.runs)) == ("12.00", 2)
 
     # The page's own declaration, as if it stood in the shop's module, and on Django 5.2 too
-    [declaration] = [text for language, text in blocks(DOCS / "tasks.md") if language == "py"]
+    [declaration] = [text for language, text in blocks(DOCS / "jobs.md") if language == "py"]
     namespace = {"__name__": tasks.__name__}
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "django.tasks", sys.modules.get("django.tasks", api))
@@ -199,7 +157,7 @@ def test_the_receiver_alerts(site, caplog):
     assert [record.levelname for record in caplog.records if record.name == "alerts"] == ["ERROR"]
 
 
-@pytest.mark.parametrize("name", ["encryption", "http-api", "large-values", "production", "tracing"])
+@pytest.mark.parametrize("name", ["http-api", "monitoring", "production", "values"])
 def test_the_settings_pass_the_system_checks(settings, name):
     for setting, value in examples(name).items():
         if setting in ("STORAGES", "WORKFLOW"):

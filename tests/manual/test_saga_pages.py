@@ -17,10 +17,10 @@ def test_a_quote_falls_back(site):
 
 
 def test_a_report_adds_up_in_time(site):
-    assert site.run(site.serve(examples("timeouts")["Report"])).result == 499500
+    assert site.run(site.serve(examples("step-settings")["Report"])).result == 499500
 
 
 def test_stock_is_looked_up_asynchronously(site):
     Product.objects.create(name="kettle", price=1, stock=7)
 
-    assert site.run(site.serve(examples("async-steps")["Stock"]), "kettle").result == 7
+    assert site.run(site.serve(examples("workflows")["Stock"]), "kettle").result == 7

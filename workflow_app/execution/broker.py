@@ -186,7 +186,7 @@ class Broker(Publisher):
 
 
 class Feature(Enum):
-    """Each is its wording, the way round it, and its broker if not the engine. See docs/reference.md."""
+    """Each is its wording, the way round it, and its broker if not the engine. See docs/qstash.md."""
 
     WORKERS = "workers", "It delivers to your web server: a worker only sends the outbox."
     LOCAL_RUNS = "finding runs in the project's database", "Turn RECORD on, to use the records."

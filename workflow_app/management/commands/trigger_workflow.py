@@ -4,7 +4,6 @@ from contextlib import closing, contextmanager
 from typing import Any, cast
 
 from django.core.management.base import CommandError, CommandParser
-from django.db import connections
 
 from ...client import Client
 from ...client.lineage import successors
@@ -12,7 +11,7 @@ from ...exceptions import BrokerError
 from ...execution.broker import Feature
 from ...execution.listings import FailedAttempt, RunLog
 from ...host import targets
-from ...host.database import connection, in_callers_transaction
+from ...host.database import callers_transactions, connection
 from ...protocol import values
 from ...protocol.durations import format_duration
 from ...protocol.names import RunId
@@ -105,7 +104,8 @@ class Command(WorkflowCommand):
             self.note(f"{run_ids[0]} has the key {key}, so no second run starts.")
         elif was_taken:
             self.note(f"The id {run_ids[0]} is taken, so no second run starts.")
-            run_ids = [successors(run_ids).get(each, each) for each in run_ids]
+            newest = successors(run_ids)
+            run_ids = [newest.get(each, each) for each in run_ids]
         if options["wait"]:
             self._wait(run_ids, None if was_taken else earlier, options["timeout"], as_json=options["json"])
             return
@@ -179,7 +179,7 @@ def _check_usage(options: dict[str, Any]) -> None:
         raise CommandError("--if-busy is about a key. Name it with --exclusive.")
     if options["timeout"] is not None and not options["wait"]:
         raise CommandError("--timeout limits --wait. Add that, or leave it out.")
-    in_transaction = any(map(in_callers_transaction, connections.all(initialized_only=True)))
+    in_transaction = bool(callers_transactions())
     in_transaction |= Feature.LOCAL_RUNS.is_active and connection().in_atomic_block
     if options["wait"] and in_transaction:
         raise CommandError(
