@@ -79,7 +79,9 @@ def test_a_worker_tells_its_work_its_queues_and_its_health(deployment, runs, des
         }
     )
     assert 0 < port.read()["queue_oldest_due_age_seconds gpu"] < 10 * PATIENCE
-    documented = set(re.findall(r"\bworkflow_(?!worker|app)\w+", (ROOT / "docs" / "monitoring.md").read_text()))
+    documented = set(
+        re.findall(r"\bworkflow_(?!worker|app)\w+", (ROOT / "docs" / "monitoring.md").read_text())
+    )
     assert documented == set(re.findall(r"# TYPE (\w+)", port.get("/metrics").text))
 
     table = EngineMessage._meta.db_table

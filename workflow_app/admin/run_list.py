@@ -270,7 +270,7 @@ class FailureFilter(RunFilter):
         if not (value := self.value()):
             return []
         self._pks: list[int] = []
-        for cause, pks in group_failures(model_admin.get_queryset(request)).items():
+        for cause, pks in group_failures(model_admin.get_queryset(request), value).items():
             if cause.digest == value:
                 self._pks = pks
                 return [(value, " › ".join(isolated(part) for part in cause if part))]

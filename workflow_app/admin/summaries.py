@@ -228,11 +228,18 @@ class Cause(NamedTuple):
     @property
     def digest(self) -> str:
         """Stands for the cause in a URL, which must not carry an error's text into logs."""
-        return hashlib.blake2b(repr(tuple(self)).encode(), digest_size=8).hexdigest()
+        return _hash(self.workflow) + _hash(tuple(self))
 
 
-def group_failures(runs: Runs) -> dict[Cause, list[int]]:
-    """The failed runs that nobody has dealt with: the largest group first, and in each the newest run."""
+def _hash(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def group_failures(runs: Runs, digest: str = "") -> dict[Cause, list[int]]:
+    """The failed runs that nobody has dealt with: the largest group first, and in each the newest run.
+
+    With a cause's ``digest``, only its workflow's errors are compared.
+    """
     newest = FailedRunAction.candidates(runs).order_by("-id")[:FAILURES_DEPTH]
     failures = newest.values_list("pk", "workflow", "current_step", Left("error", COMPARED_LENGTH))
 
@@ -241,9 +248,11 @@ def group_failures(runs: Runs) -> dict[Cause, list[int]]:
         """The first line without what varies. Encrypted errors all differ, so only their type is kept."""
         return _VARYING.sub(lambda match: match[1] or "…", encryption.hide(text.partition("\n")[0]))
 
+    is_wanted = cache(lambda workflow: not digest or digest.startswith(_hash(workflow)))
     groups = defaultdict(list)
     for pk, workflow, step, error in failures:
-        groups[workflow, general(step), general(_LONG_NUMBER.sub("0", error))].append(pk)
+        if is_wanted(workflow):
+            groups[workflow, general(step), general(_LONG_NUMBER.sub("0", error))].append(pk)
     return {Cause(*cause): pks for cause, pks in sorted(groups.items(), key=lambda group: -len(group[1]))}
 
 
