@@ -41,7 +41,7 @@ simulate: $(READY)  ## The seeded simulation at length
 soak: $(READY)  ## Real workers under kills, freezes and database restarts
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: $(READY)  ## Side by side with Celery, Absurd, other peers and the last release
+bench: $(READY)  ## Side by side with Celery, Absurd and other peers
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 package: $(READY)  ## The wheel, installed in a new project as the manual says

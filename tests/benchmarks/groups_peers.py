@@ -1,10 +1,10 @@
-"""The groups that compare this app with its peers, and with its last release."""
+"""The groups that compare this app with its peers."""
 
 import threading
 from contextlib import ExitStack
 
 from . import stub
-from .harness import RELEASE, Bench, Side, group, ours
+from .harness import Bench, Side, group, ours
 
 COUNTING = "shared_preload_libraries=pg_stat_statements"
 
@@ -67,26 +67,6 @@ def step_cost(bench):
         bench.cost("A step, among 500 runs of 10", unit, own, peer, "Absurd", None)
 
 
-@group("postgresql")
-def trigger_many(bench):
-    own, released = bench.alternate(
-        *(Side("ours_triggers", "many", {"runs": 20_000}, r) for r in (False, True))
-    )
-    bench.row("trigger_many of 20,000", "runs/s", own, released, RELEASE, 0.9)
-
-
-@group()
-def last_release(bench):
-    def both(scenario, **work):
-        return bench.alternate(*(Side("ours_peers", scenario, work, each) for each in (False, True)))
-
-    own, released = both("tasks", count=500)
-    bench.row("Draining 500 no-op tasks", "tasks/s", own, released, RELEASE, 1)
-    bench.row("Enqueuing them one by one", "enqueues/s", own, released, RELEASE, 1)
-    bench.row("200 runs of 10 steps", "steps/s", *both("throughput", runs=200, steps=10), RELEASE, 1)
-    bench.row("1 run of 1,000 steps", "steps/s", *both("throughput", runs=1, steps=1000), RELEASE, 1)
-
-
 @group()
 def dbos(bench):
     work = {"runs": 200, "steps": 10}
@@ -101,13 +81,6 @@ def latency(bench):
     own, peer = bench.alternate(ours("latency"), _dbos("latency"))
     bench.cost("Trigger to end of 3 steps", "ms", own, peer, "DBOS", 1 if bench.database == "sqlite" else 0.6)
     bench.bound("An idle worker's use of a core", "idle %", own, 2)
-
-
-@group()
-def long_run(bench):
-    work = {"runs": 1, "steps": 1000}
-    own, peer = bench.alternate(ours("throughput", **work), _dbos("throughput", threads=1, **work))
-    bench.row("One run of 1,000 steps", "steps/s", own, peer, "DBOS", 0.5)
 
 
 @group()

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +17,6 @@ from ..support.postgres import Postgres
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 PEERS = ROOT / ".venv" / "peers"
-RELEASE = "b2d8c3d"
 GROUPS = {}
 
 
@@ -28,7 +26,6 @@ class Side(NamedTuple):
     module: str
     scenario: str
     arguments: dict
-    is_released: bool = False
 
 
 def ours(scenario, **arguments):
@@ -75,7 +72,7 @@ class Bench:
         name = f"bench{next(self._numbers)}"
         if not self._server:
             return f"sqlite:///{self._folder}/{name}.sqlite3"
-        is_ours = side.module.startswith("ours") and not side.is_released
+        is_ours = side.module.startswith("ours")
         return self._server.create_database(name, self._migrated if is_ours else "template1")
 
     @cached_property
@@ -87,28 +84,15 @@ class Bench:
         )
         return "migrated"
 
-    @cached_property
-    def _release(self):
-        """The release's package and project, with today's benchmarks, so that both sides do the same."""
-        folder = self._folder / "release"
-        shutil.copytree(HERE, folder / "tests" / "benchmarks")
-        (folder / "tests" / "__init__.py").touch()
-        command = ["git", "archive", RELEASE, "workflow_app", "project"]
-        archive = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        return folder
-
     def _measure(self, url, side):
         python = sys.executable if side.module.startswith("ours") else PEERS / "bin" / "python"
         command = [python, "-m", f"tests.benchmarks.{side.module}", side.scenario, json.dumps(side.arguments)]
-        return json.loads(
-            self._run(command, url, self._release if side.is_released else ROOT).splitlines()[-1]
-        )
+        return json.loads(self._run(command, url).splitlines()[-1])
 
-    def _run(self, command, url, folder=ROOT):
+    def _run(self, command, url):
         environment = {**os.environ, "DATABASE_URL": url}
         return subprocess.run(
-            command, cwd=folder, env=environment, stdout=subprocess.PIPE, check=True, timeout=3600
+            command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True, timeout=3600
         ).stdout
 
     def row(self, work, unit, ours, other, name, target, *, lower_is_better=False):

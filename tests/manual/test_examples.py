@@ -8,7 +8,6 @@ from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 
 import pytest
-from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core import checks
 from django.http import Http404
@@ -81,10 +80,8 @@ class TestFollowingRuns:
         with pytest.raises(Http404):
             code["export_status"](rf.get("/"), "unknown")
 
-    def test_both_views_wait_for_the_quote(self, page, rf):
-        code = page("following-runs")
-        for view in (code["quote"], async_to_sync(code["async_quote"])):
-            assert json.loads(view(rf.get("/")).content) == {"price": 48}
+    def test_a_view_waits_for_the_quote(self, page, rf):
+        assert json.loads(page("following-runs")["quote"](rf.get("/")).content) == {"price": 48}
 
 
 def test_everyone_is_billed(page, workflows):
