@@ -88,6 +88,9 @@ def test_a_sleep_past_the_runs_deadline_promises_no_waking(site, operator):
     assert "nap: sleeping. The run times out first" in page.text("#status")
     assert ("It wakes" in page.text(), "Must end by" in page.text()) == (False, True)
 
+    site.now += 600  # and no worker has noticed
+    assert "The run times out first" in operator.run(run_id).text("#status")
+
 
 def test_each_step_shows_what_applied_and_who_set_it(either_site, operator):
     def flow(context):

@@ -1,4 +1,4 @@
-"""Apart from the workflows, which the last release must be able to import too."""
+"""The job that the group `tasks` compares with a task."""
 
 from workflow_app import job
 

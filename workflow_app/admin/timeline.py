@@ -359,7 +359,9 @@ class StepRow:
     @property
     def outlasts_run(self) -> bool:
         due, deadline = self.call.due if self.call else self.step.due_at, self.run.deadline
-        return bool(due and deadline and due > deadline > self.now and self.state[0] != State.RUNNING)
+        if not (due and deadline) or self.state[0] == State.RUNNING:
+            return False
+        return bool(due > deadline and not (self.is_undo and deadline <= self.now))
 
     @cached_property
     def stretches(self) -> list[Stretch]:
