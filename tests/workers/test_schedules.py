@@ -77,7 +77,10 @@ def test_a_clock_that_was_an_hour_ahead_does_not_silence_a_schedule(deployment):
     eventually(EngineRun.objects.exists)
 
     error.touch()
-    worker.says("ahead of the database's" if connection.vendor == "postgresql" else "are dropped")
+    if connection.vendor == "postgresql":
+        worker.says("ahead of the database's")
+    else:
+        eventually(EngineRun.objects.filter(ended_at__gt=time.time() + 1800).exists)
     error.unlink()
 
     since = time.time()
