@@ -198,6 +198,6 @@ def test_checks_name_a_bad_type_and_a_missing_library(routes, monkeypatch):
 
 
 def test_the_manuals_example(site):
-    page = examples("typed-values")
+    page = examples("values")
     run_id = site.start(site.serve(page["Bill"]), page["Invoice"](1, Decimal(100)))
     assert site.client.result(run_id, timeout=0) == page["Receipt"](Decimal(119))
