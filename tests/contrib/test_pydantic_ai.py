@@ -112,7 +112,7 @@ class Engine:
     async def recover(self, run, *, after=None):
         def rerun():
             number = (len(run.units) if after is None else after) + 1
-            with mock.patch.object(successors, "_find_step", return_value=number):  # names are not unique
+            with mock.patch.object(successors.RerunPoints, "find", return_value=number):  # names repeat
                 return self.site.client.rerun(run.id, from_step="end")
 
         return await self._finish(rerun)
