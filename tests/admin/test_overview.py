@@ -59,6 +59,7 @@ def test_it_says_when_it_has_not_counted_all(day, operator, monkeypatch):
     assert "2+ succeeded 2 failed" in page.text("#overview")
 
 
+@pytest.mark.slow
 def test_no_page_takes_more_queries_as_things_grow(site, operator):
     site.serve(approval), site.serve(job)
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
@@ -13,6 +14,7 @@ from tests.support.processes import ROOT
 from workflow_app.host import clock
 
 
+@pytest.mark.slow
 def test_an_unusual_project_can_use_every_page():
     command = [sys.executable, "-W", "error", "-m", "tests.admin.unusual"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("QSTASH")}

@@ -177,6 +177,12 @@ class Shift:
 
     def _prune(self, _):
         prune(0.001)
+        # With its newer run gone, an id names the older one again, which was kept since it had failed.
+        for run_id in IDS:
+            if log := next(self._client.logs(run_id), None):
+                older = self._runs[log.payload[0]]
+                self._counts["id that names an older run again"] += older is not self._runs[run_id]
+                self._runs[run_id] = older
 
     def _named_runs(self):
         """Those whose newest id no other run has taken."""

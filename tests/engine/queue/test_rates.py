@@ -31,6 +31,7 @@ def test_no_more_start_around_the_edge_of_a_period(site, send, starts):
 
 
 @pytest.mark.parametrize("rate", [1, 7, 50])
+@pytest.mark.slow
 def test_a_rate_holds_in_every_window_and_is_nearly_reached(site, send, starts, rate):
     dice = random.Random(rate)
     for _ in range(3 * rate + 5):
@@ -42,6 +43,7 @@ def test_a_rate_holds_in_every_window_and_is_nearly_reached(site, send, starts, 
     assert all(late - early < 60 / 0.9 for early, late in zip(starts, starts[rate:], strict=False))
 
 
+@pytest.mark.slow
 def test_what_a_key_keeps_does_not_grow_with_its_rate(site, send, starts):
     for _ in range(120):
         site.start(send, 10_000)

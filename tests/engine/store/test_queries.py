@@ -157,6 +157,7 @@ def test_held_messages_leave_the_claim_query_in_one_batch(site, count):
     assert other in [claim.run.run_id for claim in batches.claims]
 
 
+@pytest.mark.slow
 def test_no_statement_of_a_batch_scans_a_large_table(site, count):
     site.client.trigger_many(count, [[1, None]] * 3000, flow_control=FlowControl("busy", rate=1, period="1d"))
     site.settle()
