@@ -170,6 +170,14 @@ def test_a_step_whose_child_failed_or_was_canceled_is_shown_so(either_site, oper
     assert operator.run(run_id).dots == ["failed", "canceled", "succeeded"]
 
 
+@pytest.mark.parametrize(("child", "blamed"), [(decline, "ask"), (lambda: {"isFailed": True}, "")])
+def test_a_failure_after_an_invoke_is_put_down_to_it_only_if_the_child_failed(either_site, child, blamed):
+    either_site.serve(lambda context: context.run("work", child), "child")
+    flow = either_site.serve(lambda context: [context.invoke("ask", "child"), decline()], "flow")
+
+    assert record(either_site.run(flow).run_id).current_step == blamed
+
+
 @pytest.mark.parametrize(
     ("before", "heading"),
     [(0, "The run failed before its first step."), (2, "The run failed after step “nap”, outside any step.")],

@@ -46,8 +46,8 @@ def read_failure(out: str | None) -> tuple[str, str] | None:
 
 
 def count_children(ends: Any) -> dict[str, int]:
-    """How the children of a map ended, from its decoded ``out``."""
-    ends = [each for each in ends if isinstance(each, dict)] if isinstance(ends, list) else []
+    """How the children of a map ended, or the child of an invoke, from its decoded ``out``."""
+    ends = [each for each in (ends if isinstance(ends, list) else [ends]) if isinstance(each, dict)]
     failed, canceled = (sum(bool(each.get(name)) for each in ends) for name in ("isFailed", "isCanceled"))
     return {"succeeded": len(ends) - failed - canceled, "failed": failed, "canceled": canceled}
 

@@ -28,8 +28,8 @@ from ..protocol.reports import (
     live_state,
 )
 from ..protocol.requests import Kind, Request
-from ..protocol.results import is_failure
-from ..protocol.values import storable
+from ..protocol.results import count_children, is_failure
+from ..protocol.values import decode, storable
 from ..protocol.wire import Callback
 from .redaction import redact_output
 from .rows import step_output
@@ -327,7 +327,7 @@ def _failed_child(request: Request) -> str:
     """The name of a step that the workflow has just passed, and whose child has failed."""
     last = request.history and request.history.own_step
     for step in request.history.steps()[-last.group_size :] if last and request.history else ():
-        if step.kind in (INVOKE, MAP) and '"isFailed":true' in (step.out or ""):
+        if step.kind in (INVOKE, MAP) and count_children(decode(step.out))["failed"]:
             return step.name
     return ""
 
