@@ -4,6 +4,8 @@ from .common import Duty as Duty
 from .common import OutboxItem as OutboxItem
 from .common import Receipt as Receipt
 from .common import RunProgress as RunProgress
+from .common import Stream as Stream
+from .common import StreamChunk as StreamChunk
 from .common import WorkflowSchedule as WorkflowSchedule
 from .engine import EngineBacklog as EngineBacklog
 from .engine import EngineEntry as EngineEntry
@@ -23,5 +25,3 @@ from .records import RunLabel as RunLabel
 from .records import RunStep as RunStep
 from .records import StepConfigDecision as StepConfigDecision
 from .records import WorkflowRun as WorkflowRun
-from .streams import Stream as Stream
-from .streams import StreamChunk as StreamChunk

@@ -38,9 +38,8 @@ from ..models import EngineMessage, EngineRun
 from ..protocol.reports import DeliveryReport, RunState
 from ..protocol.requests import Kind, Request
 from ..views import deliver
-from .errors import WorkflowTestError
 from .journal import Journal, called_step
-from .stubs import Stubs
+from .stubs import Stubs, WorkflowTestError
 
 MAX_DELIVERIES = 1000
 # Seconds. Three sleeps of 0.1 must be over after 0.3, whatever floats make of the sum.

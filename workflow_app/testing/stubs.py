@@ -15,7 +15,6 @@ from ..protocol import values
 from ..protocol.commands import Contender
 from ..protocol.history import NOTIFY, StepEntry, to_base64
 from ..protocol.wire import Callback, listed_headers
-from .errors import WorkflowTestError
 
 # What an error calls the value of a stub
 _VALUE = "The test's value"
@@ -26,6 +25,10 @@ _HOW_IT_FAILS: dict[type, str] = {
     steps.WaitForEvent: "EventResult(None, timeout=True)",
     steps.WaitForWebhook: "WebhookResult(timeout=True, request=None)",
 }
+
+
+class WorkflowTestError(AssertionError):
+    """The test asks for something that its workflow does not do, or that the kit cannot."""
 
 
 @dataclass

@@ -21,9 +21,8 @@ from ..protocol.names import Key, check_step_name, full_run_id
 from ..protocol.reports import RunState, live_state
 from ..steps import Webhook
 from .driver import Driver, send_deferred
-from .errors import WorkflowTestError
 from .journal import Step
-from .stubs import Stub, as_body
+from .stubs import Stub, WorkflowTestError, as_body
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
