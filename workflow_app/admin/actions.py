@@ -192,14 +192,9 @@ class Unpause(Pause):
 
 def canceled_among(run_ids: list[str]) -> list[WorkflowRun]:
     """The newest records of those that are canceled, or are executing their undos."""
-    newest = {
-        run.run_id: run
-        for run in WorkflowRun.objects.filter(run_id__in=run_ids).only("run_id", "state").order_by("id")
-    }
     undoing = {run_id for run_id, condition in conditions(run_ids).items() if condition == "canceling"}
-    return [
-        run for run in newest.values() if run.state == WorkflowRun.State.CANCELED or run.run_id in undoing
-    ]
+    newest = lineage.newest_states(run_ids).values()
+    return [run for run in newest if run.state == WorkflowRun.State.CANCELED or run.run_id in undoing]
 
 
 def cancel_children(run_ids: list[str]) -> str:

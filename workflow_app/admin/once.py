@@ -45,8 +45,8 @@ def new_ticket(state: str = "") -> str:
     return f"{secrets.token_hex(8)}.{state}"
 
 
-def ticket_of(request: HttpRequest, state: str = "") -> str:
-    return request.POST.get("ticket") or request.GET.get("ticket") or new_ticket(state)
+def ticket_of(request: HttpRequest, state: Callable[[], str | None] = str) -> str:
+    return request.POST.get("ticket") or request.GET.get("ticket") or new_ticket(state() or "")
 
 
 def once(request: HttpRequest, ticket: str, act: Callable[[], Done]) -> tuple[Done, bool]:

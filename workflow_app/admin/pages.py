@@ -124,7 +124,7 @@ class RunPages(Pages):
 
         ``state`` gives the present one, or ``None`` if the action no longer applies.
         """
-        ticket, data, problem = ticket_of(request, state() or ""), None, ""
+        ticket, data, problem = ticket_of(request, state), None, ""
         if request.method == "POST":
             data = request.POST
             try:

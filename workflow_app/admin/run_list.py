@@ -22,12 +22,12 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from ..client import reasons
-from ..client.lineage import live_on_engine
+from ..client.lineage import live_with_key
 from ..codecs import encryption
 from ..conf import conf
 from ..execution.broker import Feature
 from ..host import clock, targets
-from ..models import EngineLine, EngineMessage, EngineRun, EngineTurn, RunLabel, RunStep, WorkflowRun
+from ..models import EngineLine, EngineMessage, EngineRun, RunLabel, RunStep, WorkflowRun
 from ..models.records import LIVE_STATES, to_datetime
 from ..protocol import values
 from ..protocol.history import CALL
@@ -239,9 +239,7 @@ class ExclusiveFilter(RunFilter):
     title, parameter_name = _("exclusive key"), "exclusive"
 
     def narrow(self, runs: Runs, value: str) -> Runs:
-        turns = EngineTurn.objects.filter(key=value).values("identity")
-        rows = live_on_engine().filter(Q(id__in=turns) | Q(first_id__in=turns))
-        return runs.filter(run_id__in=rows.values("run_id"), state__in=LIVE_STATES)
+        return runs.filter(run_id__in=live_with_key(value), state__in=LIVE_STATES)
 
 
 class EndedFilter(RunFilter):

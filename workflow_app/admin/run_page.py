@@ -21,7 +21,7 @@ from django.shortcuts import get_object_or_404
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from ..client import reasons, streams
+from ..client import lineage, reasons, streams
 from ..client.reasons import Reason
 from ..codecs.arguments import Signature
 from ..execution.broker import Feature
@@ -30,8 +30,6 @@ from ..host.sql import SQL
 from ..models import (
     Delivery,
     EngineMessage,
-    EngineRun,
-    EngineTurn,
     RunProgress,
     RunStep,
     StepConfigDecision,
@@ -307,13 +305,9 @@ class RunPage:
         row = self.row
         if not (row and row.exclusive_key) or row.exclusive_key.startswith(schedule_key("")):
             return {}
-        holder = EngineTurn.objects.filter(key=row.exclusive_key, holds=True).values("identity")
-        live = EngineRun.objects.filter(Q(id__in=holder) | Q(first_id__in=holder), ended_at=None)
-        records = WorkflowRun.objects.filter(run_id__in=live.values("run_id")).only(*LINK_COLUMNS)
-        return {
-            "key": row.exclusive_key,
-            "holder": row.is_live and row.awaits_key and records.order_by("id").last(),
-        }
+        records = WorkflowRun.objects.filter(run_id__in=lineage.live_with_key(row.exclusive_key, holds=True))
+        holder = row.is_live and row.awaits_key and records.only(*LINK_COLUMNS).order_by("id").last()
+        return {"key": row.exclusive_key, "holder": holder}
 
     @cached_property
     def other_requests(self) -> list[DeliveryRow]:

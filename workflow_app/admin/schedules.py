@@ -96,8 +96,5 @@ class WorkflowScheduleAdmin(Pages):
         ):
             return {}
         newest = {run_id: run_id for run_id in run_ids} | lineage.successors(run_ids)
-        records = (
-            WorkflowRun.objects.filter(run_id__in=newest.values()).only("run_id", "state").order_by("id")
-        )
-        found = {record.run_id: record for record in records}
+        found = lineage.newest_states(newest.values())
         return {run_id: found[each] for run_id, each in newest.items() if each in found}

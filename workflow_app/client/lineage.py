@@ -11,7 +11,7 @@ from django.db.models import Q, QuerySet
 from ..conf import conf
 from ..execution.broker import broker_class, get_broker
 from ..host.database import chunks, connection
-from ..models.engine import EngineRun
+from ..models.engine import EngineRun, EngineTurn
 from ..models.records import LIVE_STATES, WorkflowRun
 from ..protocol.messages import RunAddress
 
@@ -42,6 +42,12 @@ def live_on_engine() -> QuerySet[EngineRun]:
     return EngineRun.objects.filter(ended_at=None) if broker_class().is_local else EngineRun.objects.none()
 
 
+def live_with_key(exclusive_key: str, **lookups: bool) -> QuerySet[Any]:
+    """The ids of the live runs that hold an exclusive key, or wait for it."""
+    turns = EngineTurn.objects.filter(key=exclusive_key, **lookups).values("identity")
+    return live_on_engine().filter(Q(id__in=turns) | Q(first_id__in=turns)).values_list("run_id")
+
+
 def from_records(query: Callable[[], T]) -> T | None:
     """The records are a cache, so if they are off or fail, the answer is ``None`` and the caller goes on."""
     if conf.RECORD:
@@ -62,6 +68,12 @@ def live_runs(**lookups: Any) -> list[RunAddress]:
 
 def newest_record(run_id: str) -> WorkflowRun | None:
     return from_records(WorkflowRun.objects.filter(run_id=run_id).defer("payload_json").order_by("id").last)
+
+
+def newest_states(run_ids: Iterable[str]) -> dict[str, WorkflowRun]:
+    """The newest record of each id, with only its state."""
+    records = WorkflowRun.objects.filter(run_id__in=run_ids).only("run_id", "state").order_by("id")
+    return {record.run_id: record for record in records}
 
 
 def note_discarded(run: RunAddress) -> None:
@@ -116,11 +128,11 @@ def _newest_pks(oldest_first: QuerySet[Any], run_ids: Collection[str]) -> list[A
     return [pk for page in pages for pk in page.values()]
 
 
-def recorded_line(record: WorkflowRun) -> list[WorkflowRun]:
+def recorded_line(record: WorkflowRun, *, onward: bool = True) -> list[WorkflowRun]:
     """The records that it resumes or restarts, itself, and those that go on from it, oldest first."""
     records, line = WorkflowRun.objects.only("run_id", "created_ms", "created_at", "origin"), [record]
     while line[0].origin_id and (earlier := records.filter(pk=line[0].origin_id).first()):
         line.insert(0, earlier)
-    while later := records.filter(origin=line[-1].pk).order_by("id").last():
+    while onward and (later := records.filter(origin=line[-1].pk).order_by("id").last()):
         line.append(later)
     return line

@@ -93,7 +93,7 @@ def key_of(run: RunAddress) -> str:
 def _first_record(run_id: str) -> WorkflowRun | None:
     """On QStash only the records tell which run a resumed one continues."""
     record = lineage.newest_record(run_id)
-    return record and lineage.recorded_line(record)[0]
+    return record and lineage.recorded_line(record, onward=False)[0]
 
 
 def _lock(run: RunAddress) -> Stream:

@@ -182,10 +182,10 @@ def has_snapshot(database: BaseDatabaseWrapper) -> bool:
 
 def after_commit(operation: Callable[[], T]) -> T | None:
     """Call ``operation`` now, or once the caller's transactions, on any database, have committed."""
-    for database in callers_transactions():
-        transaction.on_commit(partial(after_commit, operation), database.alias)
-        return None
-    return operation()
+    if not (databases := callers_transactions()):
+        return operation()
+    transaction.on_commit(partial(after_commit, operation), databases[0].alias)
+    return None
 
 
 class AnyLengthIn(In):  # type: ignore[type-arg]

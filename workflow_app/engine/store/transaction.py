@@ -131,7 +131,10 @@ class Transaction:
         return found and self.runs.setdefault(found.id, found)
 
     def workflow_of(self, run: EngineRun) -> str:
-        """The name under which its workflow takes turns and is paused."""
+        """The name under which its workflow takes turns and is paused.
+
+        Every claim asks for it, so the run's view is noted here, in case the URLconf has lost its path.
+        """
         if (key := (run.path, run.url, run.view)) not in self._workflows:
             targets.remember(run.path, run.view)
             endpoint = run.path and targets.endpoint_at(run.path)
