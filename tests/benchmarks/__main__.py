@@ -21,7 +21,7 @@ def main():
     if unknown := set(options.groups) - GROUPS.keys():
         parser.error(f"unknown group {unknown.pop()!r}: choose from {', '.join(GROUPS)}")
     install_peers()
-    print("| Work | Database | This app | Compared with | Ratio | Target |\n|-|-|-|-|-|-|")
+    print("| Work | Database | This app | Compared with | Ratio |\n|-|-|-|-|-|")
     for database in options.database or ["sqlite", "postgresql"]:
         with ExitStack() as resources:
             bench = Bench(database, options.rounds, resources)

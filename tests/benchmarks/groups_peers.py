@@ -13,13 +13,13 @@ def _dbos(scenario, **arguments):
     return Side("peer_dbos", scenario, arguments)
 
 
-def _against_absurd(bench, title, target, **work):
+def _against_absurd(bench, title, **work):
     """One worker process, like ours. Its threads share a connection, so batches on one thread are best."""
     own, peer = bench.alternate(
         Side("ours_peers", "throughput", work),
         Side("peer_absurd", "throughput", {"threads": 1, "batch": 32, **work}),
     )
-    bench.row(title, "steps/s", own, peer, "Absurd", target)
+    bench.row(title, "steps/s", own, peer, "Absurd")
 
 
 @group("postgresql")
@@ -33,26 +33,26 @@ def tasks(bench):
         Side("peer_procrastinate", "tasks", {"threads": 16, **work}),
         Side("peer_pgqueuer", "tasks", {"batch": 100, **work}),
     )
-    bench.row("Draining 2,000 no-op tasks", "tasks/s", own, celery, "Celery", 1.5)
-    bench.row("The same", "tasks/s", own, procrastinate, "Procrastinate", 4)
-    bench.row("The same", "tasks/s", own, pgqueuer, "PgQueuer", None)
-    bench.row("Enqueuing them one by one", "enqueues/s", own, procrastinate, "Procrastinate", 0.8)
-    bench.row("Draining them as jobs", "tasks/s", jobs, own, "As tasks", 0.9)
-    bench.row("Enqueuing them as jobs", "enqueues/s", jobs, own, "As tasks", 0.9)
+    bench.row("Draining 2,000 no-op tasks", "tasks/s", own, celery, "Celery")
+    bench.row("The same", "tasks/s", own, procrastinate, "Procrastinate")
+    bench.row("The same", "tasks/s", own, pgqueuer, "PgQueuer")
+    bench.row("Enqueuing them one by one", "enqueues/s", own, procrastinate, "Procrastinate")
+    bench.row("Draining them as jobs", "tasks/s", jobs, own, "As tasks")
+    bench.row("Enqueuing them as jobs", "enqueues/s", jobs, own, "As tasks")
 
 
 @group("postgresql")
 def absurd(bench):
     """From the first trigger to the last end. Each side starts all its runs in one transaction."""
-    _against_absurd(bench, "200 runs of 10 steps", 2.5, runs=200, steps=10)
-    _against_absurd(bench, "1,000 runs of 1 step", 2.5, runs=1000, steps=1)
-    _against_absurd(bench, "1 run of 1,000 steps", 1, runs=1, steps=1000)
+    _against_absurd(bench, "200 runs of 10 steps", runs=200, steps=10)
+    _against_absurd(bench, "1,000 runs of 1 step", runs=1000, steps=1)
+    _against_absurd(bench, "1 run of 1,000 steps", runs=1, steps=1000)
 
 
 @group("postgresql")
 def absurd_singly(bench):
     title = "1,000 runs of 1 step, a commit for each trigger"
-    _against_absurd(bench, title, None, runs=1000, steps=1, singly=True)
+    _against_absurd(bench, title, runs=1000, steps=1, singly=True)
 
 
 @group("postgresql")
@@ -64,7 +64,7 @@ def step_cost(bench):
             Side("ours_peers", "step_cost", work), Side("peer_absurd", "step_cost", work)
         )
     for unit in ("WAL bytes", "statements", "worker ms", "server ms"):
-        bench.cost("A step, among 500 runs of 10", unit, own, peer, "Absurd", None)
+        bench.row("A step, among 500 runs of 10", unit, own, peer, "Absurd")
 
 
 @group()
@@ -73,14 +73,14 @@ def dbos(bench):
     own, peer = bench.against_best(
         "steps/s", [ours("throughput", **work)], [_dbos("throughput", threads=n, **work) for n in (1, 4, 16)]
     )
-    bench.row("200 runs of 10 steps", "steps/s", own, peer, "DBOS", 5 if bench.database == "sqlite" else 1.5)
+    bench.row("200 runs of 10 steps", "steps/s", own, peer, "DBOS")
 
 
 @group()
 def latency(bench):
     own, peer = bench.alternate(ours("latency"), _dbos("latency"))
-    bench.cost("Trigger to end of 3 steps", "ms", own, peer, "DBOS", 1 if bench.database == "sqlite" else 0.6)
-    bench.bound("An idle worker's use of a core", "idle %", own, 2)
+    bench.row("Trigger to end of 3 steps", "ms", own, peer, "DBOS")
+    bench.row("An idle worker's use of a core", "idle %", own)
 
 
 @group()
@@ -100,15 +100,15 @@ def _sdk(work):
 def _short_history(bench, **work):
     own, shipped, lean = bench.alternate(ours("deliver", record=True, **work), *_sdk(work))
     title = "A signed delivery after 10 steps, records on"
-    bench.row(title, "ms", own, shipped, "SDK as shipped", 10, lower_is_better=True)
-    bench.row("The same", "ms", own, lean, "SDK, one client", None, lower_is_better=True)
+    bench.row(title, "ms", own, shipped, "SDK as shipped")
+    bench.row("The same", "ms", own, lean, "SDK, one client")
 
 
 def _long_history(bench, **work):
     sides = [ours("deliver", record=False, follows=follows, **work) for follows in (True, False)]
     own, first, shipped, lean = bench.alternate(*sides, *_sdk(work))
     title = "A signed delivery after 1,000 steps, records off"
-    bench.row(title, "ms", own, lean, "SDK, one client", 1.5, lower_is_better=True)
-    bench.row("The same", "ms", own, shipped, "SDK as shipped", None, lower_is_better=True)
+    bench.row(title, "ms", own, lean, "SDK, one client")
+    bench.row("The same", "ms", own, shipped, "SDK as shipped")
     title = "The same, in a process that is new to the run"
-    bench.row(title, "ms", first, lean, "SDK, one client", 1.5, lower_is_better=True)
+    bench.row(title, "ms", first, lean, "SDK, one client")

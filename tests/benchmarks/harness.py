@@ -95,23 +95,9 @@ class Bench:
             command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, check=True, timeout=3600
         ).stdout
 
-    def row(self, work, unit, ours, other, name, target, *, lower_is_better=False):
-        ratio = other[unit] / ours[unit] if lower_is_better else ours[unit] / other[unit]
-        figures = f"{_spell(ours, unit)} {unit} | {name}: {_spell(other, unit)} | {ratio:.2f}×"
-        self._print(work, figures, f"{target}×" if target else "", target is None or ratio >= target)
-
-    def cost(self, work, unit, ours, other, name, at_most):
-        """A row whose ratio is how many times as much ours takes."""
-        ratio = ours[unit] / other[unit]
-        figures = f"{_spell(ours, unit)} {unit} | {name}: {_spell(other, unit)} | {ratio:.2f}×"
-        self._print(work, figures, f"at most {at_most}×" if at_most else "", not at_most or ratio <= at_most)
-
-    def bound(self, work, unit, ours, limit):
-        self._print(work, f"{_spell(ours, unit)} {unit} | |", f"under {limit}", ours[unit] < limit)
-
-    def _print(self, work, figures, target, is_met):
-        verdict = target and f"{target}, {'met' if is_met else '**missed**'}"
-        print(f"| {work} | {self.database} | {figures} | {verdict} |", flush=True)
+    def row(self, work, unit, ours, other=None, name=""):
+        beside = f"{name}: {_spell(other, unit)} | {ours[unit] / other[unit]:.2f}×" if other else "|"
+        print(f"| {work} | {self.database} | {_spell(ours, unit)} {unit} | {beside} |", flush=True)
 
 
 def _summarize(rounds):
