@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from workflow_app.engine.broker import Engine
 from workflow_app.host import clock
 from workflow_app.models import EngineMessage, EngineRun
+from workflow_app.models.base import read_settings
 from workflow_app.protocol.commands import Care
 from workflow_app.protocol.history import History
 
 from .journal import Broken, require
 from .scenarios import KEYS, Mode
-from .turns import Turns
+from .turns import Turns, rows
 
 
 class Monitor:
@@ -31,8 +32,8 @@ class Monitor:
 
     def dispatched(self, queues):
         """Read from the database, since a worker that crashed cannot tell what it had claimed."""
-        leased = EngineMessage.objects.filter(state=EngineMessage.State.LEASED)
-        keys = {lease: settings.flow_keys for lease, settings in leased.values_list("lease", "settings")}
+        leased = rows(f"SELECT lease, settings FROM {EngineMessage._meta.db_table} WHERE state = 'leased'")
+        keys = {lease: read_settings(settings).flow_keys for lease, settings in leased}
         before, self.leases = self.leases, keys
         for key, count in Counter(key for some in keys.values() for key in some).items():
             require(count <= (KEYS[key].parallelism or count), f"{count} leases are live under {KEYS[key]}")

@@ -12,6 +12,7 @@ from unittest import mock
 from workflow_app import BrokerError, Client, Exclusive, NonRetryableError, RunNotFound
 from workflow_app.engine.worker.delivery import carry
 from workflow_app.engine.worker.dispatcher import Dispatcher
+from workflow_app.models import EngineRun
 from workflow_app.records.pruning import prune
 from workflow_app.views import deliver
 
@@ -192,7 +193,7 @@ class Shift:
         return self._runs[run_id].ids if run_id in self._runs else []
 
     def _is_live(self, run_id):
-        return any(self._client.logs(run_id, state="running"))
+        return EngineRun.objects.filter(run_id=run_id, ended_at=None).exists()
 
     def _check(self):
         require(not self._journal.complaints, "; ".join(self._journal.complaints))

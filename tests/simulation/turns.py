@@ -3,12 +3,19 @@
 from collections import Counter
 from typing import NamedTuple
 
+from django.db import connection
+
 from workflow_app.models import EngineMessage, EngineRun
+from workflow_app.models.base import read_settings
 
 from .journal import require
 
 # How often one fairness key may be served while another waits beside it
 MAX_TURNS_AHEAD = 4
+_MESSAGES = f"""
+    SELECT m.id, m.state, lease, lane, position, m.settings, r.settings, fairness_key
+    FROM {EngineMessage._meta.db_table} m JOIN {EngineRun._meta.db_table} r ON r.id = run
+    WHERE kind <> 'slot'"""
 
 
 class Seen(NamedTuple):
@@ -70,24 +77,17 @@ class Turns:
 
 
 def _look():
-    messages = list(
-        EngineMessage.objects.exclude(kind="slot").only(
-            "run", "state", "lease", "lane", "settings", "position"
-        )
-    )
-    runs = EngineRun.objects.only("settings", "fairness_key").in_bulk({each.run for each in messages})
     seen = {}
-    for message in messages:
-        own, run = message.settings, runs[message.run]
-        settings = own.over(run.settings)
-        seen[message.id] = Seen(
-            *(message.state, message.lease, message.lane),
-            *(
-                settings.queue or "default",
-                settings.priority or 0,
-                run.fairness_key or "actor",
-                own.flow_keys,
-                message.position,
-            ),
-        )
+    for pk, state, lease, lane, position, own, of_run, fairness_key in rows(_MESSAGES):
+        own = read_settings(own)
+        settings = own.over(read_settings(of_run))
+        place = lane, settings.queue or "default", settings.priority or 0
+        seen[pk] = Seen(state, lease, *place, fairness_key or "actor", own.flow_keys, position)
     return seen
+
+
+def rows(statement):
+    """Without the ORM, which would take a fifth of the simulation's time for the looks after each claim."""
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall()
