@@ -80,7 +80,7 @@ class Overlaps:
     def __init__(self, executions, freezes, limits):
         # For each start past a limit, the executions that were then under its key
         self.breaches = []
-        self.past_lease, self.peaks = 0, Counter()
+        self.past_lease, self.peaks = [], Counter()
         attempts = defaultdict(list)
         for each in executions:
             attempts[each.run_id, each.step].append(each.attempt)
@@ -90,7 +90,7 @@ class Overlaps:
             end = each.end
             if each.attempt < max(attempts[each.run_id, each.step]):
                 end = min([end, *(freeze.start for freeze in freezes if _caught(each, freeze))])
-            self.past_lease += end < each.end
+            self.past_lease += [each] * (end < each.end)
             if end > each.start:
                 changes += [(each.start, True, each), (end, False, each)]
 

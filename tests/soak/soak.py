@@ -77,7 +77,8 @@ def soak(database, size, seed):
     executions, tally = fleet.executions, fleet.tally
     overlaps = audit.Overlaps(executions, fleet.freezes, LIMITS)
     repeats = audit.repeats_after_record(executions, results)
-    for flagged in [*overlaps.breaches[:SHOWN], *([each] for each in repeats[:SHOWN])]:
+    singles = ([each] for each in (*repeats[:SHOWN], *overlaps.past_lease[:SHOWN]))
+    for flagged in [*overlaps.breaches[:SHOWN], *singles]:
         _show_attempts(flagged, fleet)
     ticks = [int(moment) for moment, step in writes if step == "tick"]
     sagas = [run_id for run_id, number in fleet.numbers.items() if has_saga(number)]
@@ -95,7 +96,7 @@ def soak(database, size, seed):
         "further SIGKILLs between steps": tally["kill between steps"],
         "SIGTERMs during steps": tally["terminate"],
         "freezes of two leases, during steps": tally["freeze"],
-        "limited steps that went on without a lease after one": overlaps.past_lease,
+        "limited steps that went on without a lease after one": len(overlaps.past_lease),
         "restarts of the database": tally["restart"],
         "runs with a step that always ends its process": tally["poison"],
         "workers that they ended": tally["death by poison"],

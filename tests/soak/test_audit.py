@@ -60,6 +60,11 @@ def test_a_step_is_excused_only_if_it_was_frozen_and_taken_over(freezes, second,
     assert len(Overlaps([charge("a", 0, 9), second], freezes, {"bank": 1}).breaches) == breaches
 
 
+def test_a_step_that_ran_on_after_it_was_taken_over_is_named():
+    frozen, successor = charge("a", 0, 9), charge("a", 5, 6, pid=2, attempt=1)
+    assert Overlaps([frozen, successor], [Freeze(1, 1, 8)], {"bank": 1}).past_lease == [frozen]
+
+
 def test_a_journal_shows_the_steps_in_flight(tmp_path):
     journal = Journal(tmp_path / f"{os.getppid()}-{os.getpid()}.journal")
     with noted(tmp_path, "a", "charge", 0, "bank"):
