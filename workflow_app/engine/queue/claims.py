@@ -6,6 +6,7 @@ import socket
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from heapq import heappop, heapreplace
 
 from ...conf import conf
 from ...host.sql import SQL
@@ -173,18 +174,24 @@ class Admission:
         self._served: Counter[str] = Counter()
 
     def take_turns(self, lines: Collection[Line]) -> None:
-        while movable := [
-            x for x in lines if not x.is_empty and (self._allowance(x) > 0 or self._to_keep(x))
-        ]:
-            line = min(movable, key=self._rank)
-            if self._allowance(line) <= 0 and (gate := self._to_keep(line)):
-                gate.reserve(line.row, gate.now)
+        # A rank only rises, so an entry that is out of date can wait until it comes to the top.
+        heap = sorted((self._rank(line), n, line) for n, line in enumerate(lines) if not line.is_empty)
+        while heap:
+            rank, number, line = heap[0]
+            if line.is_empty:
+                heappop(heap)
+            elif rank != self._rank(line):
+                heapreplace(heap, (self._rank(line), number, line))
+            elif (allowance := self._allowance(line)) <= 0:
+                if gate := self._to_keep(line):
+                    gate.reserve(line.row, gate.now)
+                else:
+                    heappop(heap)
             elif line.has_more and not line.front:
-                self._read_fronts(line, [each for each in movable if self._allowance(each) > 0])
+                self._read_fronts(line, [x for *_, x in heap if not x.is_empty and self._allowance(x) > 0])
             else:
                 # A line that is alone has nobody to take turns with.
-                self._admit(line, self._allowance(line) if len(movable) == 1 else 1)
-            lines = movable
+                self._admit(line, allowance if len(heap) == 1 else 1)
 
     def holder(self, line: Line) -> str:
         """The key that the line waits for from now on. It keeps its place for as long as it can."""
