@@ -66,10 +66,11 @@ class Monitor:
         window.append(clock.now())
         require(len(window) <= limits.rate, f"{len(window)} deliveries started in one period of {limits}")
 
-    def resuming(self, run_id):
+    def awaits_on_failure(self, run_ids):
         queued = EngineMessage.objects.filter(kind="failure_callback").exclude(state="leased")
-        if EngineRun.objects.filter(run_id=run_id, id__in=queued.values("run")).exists():
-            self._journal.overtaken.add(run_id)
+        return {
+            run.run_id for run in EngineRun.objects.filter(run_id__in=run_ids, id__in=queued.values("run"))
+        }
 
     def resumed(self, run_id):
         self._inherited[run_id] = _history(run_id)

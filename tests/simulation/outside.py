@@ -50,21 +50,29 @@ class Outside:
 
     def cancel(self):
         run_id = self._random.choice(list(self._journal.labels))
-        if self._client.cancel(run_id):
-            self._journal.canceled.add(self._journal.labels[run_id])
+        label, failed = self._journal.labels[run_id], {run.run_id for run in self._client.failed()}
+        overtaken = self._monitor.awaits_on_failure(failed)
+        if not self._client.cancel(run_id):
+            return
+        self._journal.canceled.add(label)
+        # A run that has failed in a saga goes on under a new id, to execute its undos.
+        for ended in failed - {run.run_id for run in self._client.failed()}:
+            self._gone_on(ended, self._client.status(ended).run_id, label, overtaken)
 
     def resume(self):
         """Resume one failed run, and return whether there was any."""
         failed = sorted(self._client.failed(), key=lambda run: label_of(run.payload))
         if failed:
             run = self._random.choice(failed)
-            self._monitor.resuming(run.run_id)
-            run_id = self._client.resume(run.run_id)
-            label = label_of(run.payload)
-            self._journal.labels.update({run.run_id: label, run_id: label})
-            self._journal.resumes[label] += 1
-            self._monitor.resumed(run_id)
+            overtaken = self._monitor.awaits_on_failure([run.run_id])
+            self._gone_on(run.run_id, self._client.resume(run.run_id), label_of(run.payload), overtaken)
         return bool(failed)
+
+    def _gone_on(self, ended, run_id, label, overtaken):
+        self._journal.labels.update({ended: label, run_id: label})
+        self._journal.resumes[label] += 1
+        self._journal.overtaken |= overtaken & {ended}
+        self._monitor.resumed(run_id)
 
     def send_event(self):
         """Send an event that some step waits for: early, in time or late, as chance has it."""
