@@ -306,7 +306,8 @@ class RunPage:
         if not (row and row.exclusive_key) or row.exclusive_key.startswith(schedule_key("")):
             return {}
         records = WorkflowRun.objects.filter(run_id__in=lineage.live_with_key(row.exclusive_key, holds=True))
-        holder = row.is_live and row.awaits_key and records.only(*LINK_COLUMNS).order_by("id").last()
+        others = records.exclude(run_id=row.run_id).only(*LINK_COLUMNS)
+        holder = row.is_live and row.awaits_key and others.order_by("id").last()
         return {"key": row.exclusive_key, "holder": holder}
 
     @cached_property

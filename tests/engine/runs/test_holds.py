@@ -227,6 +227,39 @@ class TestExclusive:
 
         assert (site.finish(new).result, log) == ("new", ["old begins", "new begins", "new ends"])
 
+    @pytest.mark.parametrize("retry", ["resume", "restart"])
+    @pytest.mark.parametrize("is_canceled_again", [False, True])
+    def test_nothing_overlaps_a_step_from_before_a_retry(self, site, napping, log, retry, is_canceled_again):
+        old = napping.trigger("old", exclusive=Exclusive("key"), run_timeout=20)
+        [claim] = site.worker.dispatcher.dispatch([], ROOM).claims
+        site.advance(21)
+        retried = getattr(site.client, retry)(old)
+        other = site.start(napping, "other", exclusive=Exclusive("key"))
+        assert "exclusive key" in site.client.status(retried).reason
+        if is_canceled_again:
+            site.client.cancel(retried)
+        site.advance(1)
+        assert log == []
+
+        site.worker.dispatcher.dispatch([site.worker.carry(claim)], {})
+        site.finish(other)
+
+        again = [] if is_canceled_again else ["old begins", "old ends"]
+        assert log[-2 - len(again) :] == [*again, "other begins", "other ends"]
+        assert not EngineTurn.objects.exists()
+
+    def test_a_cancel_that_is_taken_back_waits_for_the_step_in_flight(self, site, napping, log):
+        old = napping.trigger("old", exclusive=Exclusive("key"))
+        [claim] = site.worker.dispatcher.dispatch([], ROOM).claims
+        site.client.cancel(old)
+        resumed = site.client.resume(old)
+        site.advance(1)
+        assert log == []
+
+        site.worker.dispatcher.dispatch([site.worker.carry(claim)], {})
+
+        assert site.finish(resumed).result == "old"
+
     def test_replace_starts_once_the_undos_have_ended(self, site, napping, log):
         undo = Work(failures=1)
 

@@ -5,8 +5,10 @@ The deliveries and calls of such a run are parked. Its waits, its deadline and i
 
 from collections.abc import Collection, Sequence
 
+from django.db.models import Q
+
 from ...host.sql import build
-from ...models import EngineGuard, EngineMap, EngineRun, EngineTurn
+from ...models import EngineGuard, EngineMap, EngineMessage, EngineRun, EngineTurn
 from ...protocol.commands import Care
 from ...protocol.options import Exclusive
 from ..store import messages, runs
@@ -81,6 +83,26 @@ def take_turn(transaction: Transaction, run: EngineRun, *, waits: bool = True) -
         turn = build(EngineTurn, id=new_id(), key=key, identity=run.identity, holds=is_free)
         transaction.add_turn(turn)
     run.awaits_key = not turn.holds or None
+    if turn.holds and has_earlier_attempt(run):
+        run.awaits_key = True
+        transaction.chores.append(Chore(Chore.WIND_UP, run, {}))
+
+
+def has_earlier_attempt(run: EngineRun) -> bool:
+    """Whether a step from before a resume or a restart is still in flight under the run's key."""
+    if not (run.exclusive_key and run.first_id):
+        return False
+    kinds = (*EngineMessage.Kind.FORWARD, EngineMessage.Kind.SLOT)
+    leased = EngineMessage.objects.filter(state=EngineMessage.State.LEASED, kind__in=kinds).values("run")
+    own = EngineRun.objects.filter(Q(id=run.identity) | Q(first_id=run.identity))
+    return own.filter(id__in=leased, created_ms__lt=run.created_ms).exists()
+
+
+def go_on_with_key(transaction: Transaction, run: EngineRun) -> None:
+    """For a live run that has no earlier attempt in flight, and may have waited only for that."""
+    if run.awaits_key and EngineTurn.objects.filter(identity=run.identity, holds=True).exists():
+        run.awaits_key = None
+        _apply(transaction, [run])
 
 
 def pass_key_on(transaction: Transaction, ended: EngineRun) -> bool:

@@ -175,14 +175,20 @@ def settle_canceled(
 
 
 def wind_up(transaction: Transaction, run: EngineRun, since: float) -> None:
-    """Once nothing of it is in flight, a run that is stopping executes its undos, and one that has ended
-    passes its exclusive key on. Whatever settles one of its own messages asks again."""
+    """Once nothing of it is in flight, a run that is stopping executes its undos, one that has ended passes
+    its exclusive key on, and one that was retried goes on with it. Settling a message asks again."""
     is_stopping = run.is_live and run.care == Care.STOPPING
-    if not (is_stopping or (run.exclusive_key and not run.is_live and run.state != RunState.CONTINUED)):
+    has_key_to_pass = run.exclusive_key and not run.is_live and run.state != RunState.CONTINUED
+    if not (is_stopping or has_key_to_pass or (run.is_live and run.awaits_key)):
         return
     transaction.flush()
+    if holds.has_earlier_attempt(run):
+        _look_again(transaction, run, since)
+        return
+    if run.is_live:
+        holds.go_on_with_key(transaction, run)
     own = messages.of_runs(transaction.sql, [run.id])
-    if any(map(_is_unfinished, own)):
+    if not (is_stopping or has_key_to_pass) or any(map(_is_unfinished, own)):
         return
     looks = [each for each in own if each.kind == Kind.CHORE and each.details["name"] == Chore.WIND_UP]
     is_done = not ((is_stopping or run.state == RunState.CANCELED) and _has_children_stopping(run))
@@ -196,8 +202,12 @@ def wind_up(transaction: Transaction, run: EngineRun, since: float) -> None:
         for look in [each for each in looks if not each.lease]:
             transaction.remove(look)
     elif not looks:
-        pause = min(max((transaction.now - since) / 4, MIN_PAUSE), MAX_PAUSE)
-        transaction.enqueue_chore(Chore(Chore.WIND_UP, run, {"since": since}), pause)
+        _look_again(transaction, run, since)
+
+
+def _look_again(transaction: Transaction, run: EngineRun, since: float) -> None:
+    pause = min(max((transaction.now - since) / 4, MIN_PAUSE), MAX_PAUSE)
+    transaction.enqueue_chore(Chore(Chore.WIND_UP, run, {"since": since}), pause)
 
 
 def _is_unfinished(message: EngineMessage) -> bool:
