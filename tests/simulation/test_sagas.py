@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from workflow_app import StepSettings
+from workflow_app import StepSettings, views
+from workflow_app.engine.broker import Engine
+from workflow_app.engine.worker.delivery import carry
 
 from . import scenarios as s
 from . import search
@@ -51,3 +53,32 @@ def test_a_saga_adds_up_whichever_commit_is_followed_by_a_crash():
     assert (
         search.at_each_opportunity(s.Scenario(s.Mode.BUFFERED, [program], workers=1), fault)[fault.value] > 8
     )
+
+
+@pytest.mark.parametrize(
+    "go_on",
+    [
+        lambda context: "done",
+        lambda context: context.continue_as_new(True),
+        lambda context: context.wait_for_event("hear", "news", timeout="1d"),
+        lambda context: context.sleep("rest", "1d"),
+    ],
+    ids=["return", "continue", "wait", "sleep"],
+)
+def test_a_delivery_that_publishes_by_itself_does_not_overrule_a_cancel(site, go_on):
+    @site.serve
+    def flow(context):
+        if not context.request_payload:
+            with context.saga() as saga:
+                saga.undo("undo", lambda: None)
+                context.sleep("nap", 1)
+            go_on(context)
+
+    run_id, dispatcher = site.start(flow), site.worker.dispatcher
+    site.now += 1
+    [claim] = dispatcher.dispatch([], {"steps": 1}).claims
+    site.client.cancel(run_id)
+    dispatcher.dispatch([carry(claim, lambda path, request, *_: views.deliver(path, request, Engine()))], {})
+    site.advance(1)
+
+    assert site.client.status(run_id).state == "canceled"

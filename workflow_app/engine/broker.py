@@ -73,11 +73,16 @@ class Engine(Broker):
         return published
 
     def wait(self, command: Wait) -> None:
-        transact(lambda transaction: events.wait(transaction, _live(transaction, command.run), command))
+        def carry_out(transaction: Transaction) -> None:
+            if (run := _live(transaction, command.run)).care != Care.STOPPING:
+                events.wait(transaction, run, command)
+
+        transact(carry_out)
 
     def control(self, command: Control) -> None:
         def carry_out(transaction: Transaction) -> None:
-            if not intake.has_begun(run := _live(transaction, command.run), command):
+            run = _live(transaction, command.run)
+            if run.care != Care.STOPPING and not intake.has_begun(run, command):
                 intake.begin_step(transaction, run, command)
 
         transact(carry_out)
@@ -98,9 +103,10 @@ class Engine(Broker):
         intake.check_size(command.result, "The run's result")
 
         def finish(transaction: Transaction) -> bool:
-            if run := transaction.live(command.run_id):
-                lifecycle.finish(transaction, run, command.result, cancel=command.cancel)
-            return run is not None
+            if not (run := transaction.live(command.run_id)) or run.care == Care.STOPPING:
+                return False
+            lifecycle.finish(transaction, run, command.result, cancel=command.cancel)
+            return True
 
         return transact(finish)
 
@@ -265,7 +271,9 @@ def _publish(commands: Sequence[Publication], transaction: Transaction) -> list[
         if sender is None:
             published += triggers.start(transaction, cast(list[lifecycle.Start], batch))
             continue
-        run = _live(transaction, sender)
+        if (run := _live(transaction, sender)).care == Care.STOPPING:
+            published += [Published(interruptions.keep_result(transaction, run, each)) for each in batch]
+            continue
         try:
             intake.check_growth(run, batch)
         except intake.OverLimit as error:

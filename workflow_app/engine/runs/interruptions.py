@@ -161,17 +161,23 @@ def _stop(transaction: Transaction, run: EngineRun, cause: dict[str, str]) -> No
 def settle_canceled(
     transaction: Transaction, run: EngineRun, message: EngineMessage, commands: Sequence[object]
 ) -> None:
-    """Of an attempt that was in flight at the cancel, only a result counts: it may need undoing too."""
     for command in commands:
-        if isinstance(command, SaveStep) and not isinstance(command, PlanStep):
-            transaction.append(run, command.body, STEP)
-            if run.suspended:
-                due = command.timing.due(transaction.now)
-                late = {"kind": Kind.DELIVERY, "position": run.entry_count - 1, "due": due, "settings": {}}
-                run.suspended["messages"].append(late)
-                transaction.change_run(run)
+        keep_result(transaction, run, command)
     transaction.remove(message)
     transaction.chores.append(Chore(Chore.WIND_UP, run, {}))
+
+
+def keep_result(transaction: Transaction, run: EngineRun, command: object) -> str:
+    """Of an attempt that was in flight at the cancel, only a result counts: it may need undoing too."""
+    if not isinstance(command, SaveStep) or isinstance(command, PlanStep):
+        return ""
+    entry = transaction.append(run, command.body, STEP)
+    if run.suspended:
+        due = command.timing.due(transaction.now)
+        late = {"kind": Kind.DELIVERY, "position": run.entry_count - 1, "due": due, "settings": {}}
+        run.suspended["messages"].append(late)
+        transaction.change_run(run)
+    return entry.message_id
 
 
 def wind_up(transaction: Transaction, run: EngineRun, since: float) -> None:
