@@ -144,7 +144,10 @@ def maps(bench):
 @group()
 def endless_run(bench):
     [own] = bench.alternate(("ours_control_flow", "endless", {"turns": 20_000, "every": 200}))
-    late, early = ({"steps/s": own[quarter]} for quarter in ("late", "early"))
+    late, early = (
+        {"steps/s": own[quarter], ("steps/s", "range"): own[quarter, "range"]}
+        for quarter in ("late", "early")
+    )
     bench.row("The end of 20,000 turns, continued every 200", "steps/s", late, early, "their start")
 
 
