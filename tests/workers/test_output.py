@@ -19,7 +19,7 @@ def test_it_says_what_it_does(deployment, runs, verbosity):
     assert runs.log(run_id).state == "succeeded"
     lines = [
         "Queues: default",
-        "Workflows: .*greets",
+        "Workflows found in apps and URLs: .*greets",
         "Schedules",
         "Hello",
         f"greets {run_id}: succeeded after .*s",

@@ -64,7 +64,7 @@ class Command(WorkflowCommand):
     def _note_if_unknown(self, kind: str, name: str) -> None:
         """In an incident, a misspelled name must not pass for a pause that works."""
         if kind == "key" and name not in [key.key for key in Client().flow_keys(name)]:
-            self.note(f"No message has used the key {name} yet. Check its spelling.")
+            self.note(f"No run or step has used the key {name} yet. Check its spelling.")
         if kind == "queue" and name not in [queue.name for queue in Client().queues()]:
             self.note(f"The queue {name} has no worker and nothing due. Check its spelling.")
 

@@ -225,7 +225,7 @@ class Command(WorkflowCommand):
         running = f"Worker {os.getpid()} is running, with up to {options['concurrency']} steps at once."
         self._announce(running + serves, options)
         logger.info("Queues: %s", options["queues"].replace(",", ", "))
-        logger.info("Workflows: %s", ", ".join(targets.names()) or "none")
+        logger.info("Workflows found in apps and URLs: %s", ", ".join(targets.names()) or "none")
         logger.info("Schedules in the code: %s", ", ".join(sorted(declared())) or "none")
         with keeping(is_wanted=not options["burst"]):
             worker.run()
