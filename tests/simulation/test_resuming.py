@@ -52,3 +52,23 @@ def test_a_group_that_was_planned_in_part_is_completed(site, fail, seed):
     members = [steps.Run("pack", lambda: "packed"), steps.Run("bill", lambda: "billed")]
     run_id = fail(lambda context: context.parallel(*members), Fault.BATCH_HALF_FAILS, seed)
     assert site.finish(site.client.resume(run_id)).result == ["packed", "billed"]
+
+
+def test_a_repeated_wait_that_was_planned_before_its_group_takes_one_event(site):
+    class LastPlanFirst(DistantEngine):
+        def publish(self, messages):
+            # The first batch lands only in part, and the wait that follows is not confirmed.
+            return super().publish(messages if faults.struck else messages[-1:])
+
+    @site.serve
+    def flow(context):
+        members = [steps.Run("pack", dict), steps.Run("bill", dict), steps.WaitForEvent("first", "paid")]
+        first = context.parallel(*members)[-1]
+        return [first.event_data, context.wait_for_event("second", "paid", timeout="1h").event_data]
+
+    faults = Faults({Fault.PUBLISH_UNCONFIRMED: {0, 1}})
+    broker = LastPlanFirst(faults, Random(0))
+    site.worker = InlineWorker(lambda path, request, _, on_start: views.deliver(path, request, broker))
+    for data in "ab":
+        site.client.notify("paid", data, run_id="wfr_order")
+    assert site.finish(site.start(flow, run_id="order")).result == ["a", "b"]

@@ -51,8 +51,8 @@ def _has_waited(transaction: Transaction, run: EngineRun, fields: Json) -> bool:
     transaction.flush()
     if any(message.details == fields for message in messages.waits_of(transaction.sql, run.id)):
         return True
-    # Each earlier step has left an entry, so this one's result cannot come sooner.
-    rows = runs.entries_of_type(transaction.sql, run.id, STEP, fields["stepId"])
+    # Each step before its group has left an entry, so this one's result cannot come sooner.
+    rows = runs.entries_of_type(transaction.sql, run.id, STEP, fields["stepId"] - fields["concurrent"] + 1)
     steps = (read_step(values.decode(from_base64(row.body))) for row in rows)
     return any(step and not step.is_plan and step.number == fields["stepId"] for step in steps)
 
