@@ -11,6 +11,7 @@ from django.test.utils import CaptureQueriesContext
 from tests.support.going_on import SiteThatGoesOn
 from tests.tasks.declared import echo
 from workflow_app import FlowControl
+from workflow_app.engine.worker.dispatcher import Dispatcher
 from workflow_app.host import clock
 from workflow_app.models import Delivery, EngineMessage, EngineRun, WorkflowRun
 
@@ -25,6 +26,7 @@ ROOM = {"steps": 2, "calls": 2}
 def site(settings):
     settings.TASKS = {"default": {"BACKEND": "workflow_app.tasks.WorkflowBackend"}}
     site = SiteThatGoesOn(settings)
+    site.worker.dispatcher = Dispatcher(queues=["default", "mail"])
     with clock.replaced(lambda: site.now):
         yield site
 
@@ -163,6 +165,26 @@ def test_a_more_urgent_run_is_not_passed(site, flow, batch):
     dispatcher = site.worker.dispatcher
     claims = dispatcher.dispatch(batch, ROOM).claims or dispatcher.dispatch([], ROOM).claims
     assert claims[0].run.run_id == urgent
+
+
+def put_in_line():
+    """Another worker sorts what has come due, and leaves it waiting."""
+    assert Dispatcher(queues=["idle"]).dispatch([], ROOM).claims == []
+
+
+@pytest.mark.parametrize(("queue", "claimed"), [("default", 0), ("mail", 0), ("gpu", 2)])
+def test_another_line_takes_a_transaction_only_if_this_worker_serves_it(site, flow, batch, queue, claimed):
+    site.client.trigger(flow, [("a", None)], priority=9, queue=queue)
+    put_in_line()
+    with CaptureQueriesContext(connection) as captured:
+        claims = site.worker.dispatcher.dispatch(batch, ROOM).claims
+    assert (len(claims), len(captured)) == (claimed, 2 if claimed else 1)
+
+
+def test_a_freed_slot_is_not_handed_on_past_another_queue_that_waits_for_its_key(site, flow, held):
+    site.client.trigger(flow, [("a", None)], queue="gpu", flow_control=FlowControl("two", parallelism=2))
+    assert Dispatcher(queues=["gpu"]).dispatch([], ROOM).claims == []
+    assert site.worker.dispatcher.dispatch(held[:1], {"steps": 9}).claims == []
 
 
 @pytest.mark.parametrize("what", ["queue", "workflow"])

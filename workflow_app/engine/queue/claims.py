@@ -20,7 +20,7 @@ from ..store.histories import HistoryCache
 from ..store.transaction import Transaction
 from . import limits, lines, search
 from .lines import Line
-from .search import Capacity, Found, Room
+from .search import Found, Room
 
 State, Lane = EngineMessage.State, EngineMessage.Lane
 
@@ -107,14 +107,15 @@ class Claimer:
             self._only_line = line.row if is_alone and is_plain else None
         return admission.admitted
 
-    def lease_more(self, sql: SQL, capacity: Capacity, now: float, after: str) -> list[EngineMessage]:
-        """Go on with the only line, in one statement of PostgreSQL. It takes none once anything else waits,
-        or while the message ``after`` exists."""
-        if not (line := self._only_line):
+    def lease_more(self, sql: SQL, room: Room, now: float, after: str) -> list[EngineMessage]:
+        """Go on with the only line, in one statement of PostgreSQL. It takes none once anything else waits
+        for this worker or for the line's key, or while the message ``after`` exists."""
+        if not ((line := self._only_line) and room.queues):
             return []
         lease = (now + conf.LEASE, new_id(self._worker_id)[:-8], self._process, now)
         paused = list(limits.pause_keys(line.queue, line.workflow))
-        leased = queries.lease_front(sql, line, capacity.get(Lane.STEPS, 0), lease, now, paused, after)
+        free, queues = room.capacity.get(Lane.STEPS, 0), [*room.queues, lines.CLEAN_UP]
+        leased = queries.lease_front(sql, line, free, lease, now, paused, queues, after)
         self._only_line = line if leased else None
         return leased
 

@@ -31,7 +31,8 @@ _LEASE_FRONT = f"""
         SELECT id FROM {MESSAGES} WHERE state = 'queued' AND line = %s AND COALESCE(
             (SELECT 1 FROM {MESSAGES} WHERE id = %s),
             (SELECT 1 FROM {MESSAGES} WHERE state = 'ready' AND {_LANES} AND due <= %s LIMIT 1),
-            (SELECT 1 FROM {LINES} WHERE held_by IN ('', %s) AND name <> %s LIMIT 1),
+            (SELECT 1 FROM {LINES} WHERE held_by = NULLIF(%s, '') AND name <> %s LIMIT 1),
+            (SELECT 1 FROM {LINES} WHERE held_by = '' AND {_LANES} AND queue IN %s AND name <> %s LIMIT 1),
             (SELECT 1 FROM {BACKLOGS} WHERE {_LANES} AND wake_at <= %s LIMIT 1),
             (SELECT 1 FROM {KEYS} WHERE is_paused AND key IN %s LIMIT 1)
         ) IS NULL ORDER BY due, id LIMIT LEAST(%s, CASE WHEN %s <> '' THEN {_FREE_SLOTS} END)
@@ -96,11 +97,13 @@ def lease_front(
     lease: tuple[float, str, str, float],
     now: float,
     keys: list[str],
+    queues: list[str],
     after: str,
 ) -> list[EngineMessage]:
-    """``lease`` is the expiry, the token's start, the worker and the time. ``keys`` must not be paused."""
+    """``lease`` is the expiry, the token's start, the worker and the time. ``keys`` must not be paused, and
+    no other line may wait in ``queues``."""
     name, key = line.name, line.keys
-    given = (*lease, name, after, now, key, name, now, keys, count, key, key)
+    given = (*lease, name, after, now, key, name, queues, name, now, keys, count, key, key)
     leased = sql.returning(EngineMessage, _LEASE_FRONT, *given)
     if key:
         sql.execute(_WAKE, now, key, now, later=True)

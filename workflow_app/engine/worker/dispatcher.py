@@ -139,7 +139,8 @@ class Dispatcher:
             return None
         try:
             answer, reports = finish(sql, delivered, now, self.claimer.only_key)
-            leased = self.claimer.lease_more(sql, capacity, now, delivered[0].claim.message.id)
+            room = self._room(capacity, ())
+            leased = self.claimer.lease_more(sql, room, now, delivered[0].claim.message.id)
             sql.send()
         except (DataError, IntegrityError, ProgrammingError, ValueError):
             return None  # a transaction tells which part is at fault, and a record must not fail its run
