@@ -84,7 +84,7 @@ class Part(NamedTuple):
 def parts(run: WorkflowRun, row: EngineRun | None) -> list[Part]:
     """The first, those around this record and the newest. A run that has only one part has no story."""
     if row:
-        rows = EngineRun.objects.filter(Q(id=row.identity) | Q(first_id=row.identity), is_plain=False)
+        rows = row.parts().filter(is_plain=False)
         chain: Any = rows.order_by("created_ms").values_list("run_id", "created_ms")
         own, total = rows.filter(created_ms__lt=row.created_ms).count(), rows.count()
     else:

@@ -120,6 +120,10 @@ class EngineRun(EngineModel):
     def identity(self) -> str:
         return self.first_id or self.id
 
+    def parts(self) -> "models.QuerySet[EngineRun]":
+        """All rows with its identity: the first, and each resume, restart and generation."""
+        return EngineRun.objects.filter(models.Q(id=self.identity) | models.Q(first_id=self.identity))
+
     @property
     def is_live(self) -> bool:
         return self.state == self.LIVE

@@ -5,8 +5,6 @@ from datetime import datetime, timezone
 from itertools import zip_longest
 from typing import Any
 
-from django.db.models import Q
-
 from ..engine.runs.lifecycle import has_same_history
 from ..engine.store import formats
 from ..engine.store.histories import load_history
@@ -75,8 +73,8 @@ class Journal:
     def trace(self, run: EngineRun) -> RunTrace:
         if run.id not in self._traces:
             # A resumed run has the steps of the one that it continues, but made none of their attempts.
-            rows = EngineRun.objects.filter(Q(id=run.identity) | Q(first_id=run.identity), is_plain=False)
-            origin = rows.filter(created_ms__lt=run.created_ms).order_by("created_ms").last()
+            earlier = run.parts().filter(is_plain=False, created_ms__lt=run.created_ms)
+            origin = earlier.order_by("created_ms").last()
             origin = origin if origin and has_same_history(origin.id, run.id) else None
             trace = self._traces[run.id] = RunTrace()
             for each in self.trace(origin).steps.values() if origin else ():

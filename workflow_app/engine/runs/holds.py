@@ -5,8 +5,6 @@ The deliveries and calls of such a run are parked. Its waits, its deadline and i
 
 from collections.abc import Collection, Sequence
 
-from django.db.models import Q
-
 from ...host.sql import build
 from ...models import EngineGuard, EngineMap, EngineMessage, EngineRun, EngineTurn
 from ...protocol.commands import Care
@@ -94,8 +92,7 @@ def has_earlier_attempt(run: EngineRun) -> bool:
         return False
     kinds = (*EngineMessage.Kind.FORWARD, EngineMessage.Kind.SLOT)
     leased = EngineMessage.objects.filter(state=EngineMessage.State.LEASED, kind__in=kinds).values("run")
-    own = EngineRun.objects.filter(Q(id=run.identity) | Q(first_id=run.identity))
-    return own.filter(id__in=leased, created_ms__lt=run.created_ms).exists()
+    return run.parts().filter(id__in=leased, created_ms__lt=run.created_ms).exists()
 
 
 def go_on_with_key(transaction: Transaction, run: EngineRun) -> None:

@@ -193,8 +193,10 @@ def wind_up(transaction: Transaction, run: EngineRun, since: float) -> None:
         return
     if run.is_live:
         holds.go_on_with_key(transaction, run)
+    if not (is_stopping or has_key_to_pass):
+        return
     own = messages.of_runs(transaction.sql, [run.id])
-    if not (is_stopping or has_key_to_pass) or any(map(_is_unfinished, own)):
+    if any(map(_is_unfinished, own)):
         return
     looks = [each for each in own if each.kind == Kind.CHORE and each.details["name"] == Chore.WIND_UP]
     is_done = not ((is_stopping or run.state == RunState.CANCELED) and _has_children_stopping(run))

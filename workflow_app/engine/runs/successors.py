@@ -8,8 +8,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 
-from django.db.models import Q
-
 from ...exceptions import BrokerError, RunNotFound
 from ...host.sql import SQL, build
 from ...models import EngineEntry, EngineEvent, EngineMessage, EngineRun
@@ -166,8 +164,7 @@ def _check_undos(run: EngineRun, force: bool) -> None:
 
 def _check_ids(ended: EngineRun) -> None:
     """No id may come to stand for two live runs. A trigger that takes one waits for this row's lock."""
-    own = Q(id=ended.identity) | Q(first_id=ended.identity)
-    run_ids = EngineRun.objects.filter(own).exclude(state=RunState.CONTINUED.value).values_list("run_id")
+    run_ids = ended.parts().exclude(state=RunState.CONTINUED.value).values_list("run_id")
     for run_id, latest in runs.latest(SQL(), [each for (each,) in run_ids]).items():
         if latest.identity != ended.identity:
             what = "its id" if run_id == ended.run_id else f"its earlier id {run_id}"
