@@ -50,6 +50,12 @@ def _declarations(monkeypatch):
 
 
 @pytest.fixture
+def without_the_demos_schedule(monkeypatch):
+    """Whether it ticks while a test lets time pass would depend on the time of day."""
+    monkeypatch.setattr("project.shop.reports.NightlyReport.schedules", [])
+
+
+@pytest.fixture
 def routes(settings):
     return Routes(settings)
 

@@ -247,7 +247,7 @@ def test_a_debounced_run_has_the_tenant_and_the_headers_of_its_payload(site):
 
 
 @pytest.mark.embedded_only
-def test_a_schedule_carries_the_tenant_that_made_it(site):
+def test_a_schedule_carries_the_tenant_that_made_it(site, without_the_demos_schedule):
     site.configure(MIDDLEWARE=[f"{__name__}.Tenant"])
     flow = one_step(site, tenant.get)
     with WorkflowTester() as workflows:

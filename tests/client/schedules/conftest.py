@@ -2,15 +2,13 @@ from datetime import datetime, timezone
 
 import pytest
 
-from project.shop.reports import NightlyReport
-
 # A Monday
 START = datetime(2030, 1, 7, 12, 0, 30, tzinfo=timezone.utc)
 
 
 @pytest.fixture(autouse=True)
-def _without_the_demos_schedule(monkeypatch):
-    monkeypatch.setattr(NightlyReport, "schedules", [])
+def _only_their_own_schedules(without_the_demos_schedule):
+    pass
 
 
 @pytest.fixture

@@ -71,7 +71,9 @@ def test_a_rerun_leaves_the_first_runs_result_alone(site):
 
 
 @pytest.mark.parametrize("retry", ["resume", "restart", "rerun"])
-def test_a_schedules_tick_is_skipped_while_a_retry_of_its_run_is_live(site, retry):
+def test_a_schedules_tick_is_skipped_while_a_retry_of_its_run_is_live(
+    site, retry, without_the_demos_schedule
+):
     flow = chat(site, Work(failures=1))
     with WorkflowTester() as workflows:
         site.client.schedule("hourly", flow, Schedule(every="1h"))
