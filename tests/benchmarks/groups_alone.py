@@ -1,6 +1,6 @@
 """The groups that compare this app with itself, at another size or with another feature, or stand alone."""
 
-from .harness import group, ours
+from .harness import group, ours, pick
 
 
 @group()
@@ -144,10 +144,7 @@ def maps(bench):
 @group()
 def endless_run(bench):
     [own] = bench.alternate(("ours_control_flow", "endless", {"turns": 20_000, "every": 200}))
-    late, early = (
-        {"steps/s": own[quarter], ("steps/s", "range"): own[quarter, "range"]}
-        for quarter in ("late", "early")
-    )
+    late, early = (pick(own, quarter, "steps/s") for quarter in ("late", "early"))
     bench.row("The end of 20,000 turns, continued every 200", "steps/s", late, early, "their start")
 
 
@@ -175,8 +172,7 @@ def scrape(bench):
 def admin(bench):
     [own] = bench.alternate(("ours_admin", "pages", {"runs": 250_000}), keep_databases=True)
     for title in [name for name in own if isinstance(name, str)]:
-        figures = {"ms": own[title], ("ms", "range"): own[title, "range"]}
-        bench.row(f"The admin among 250,000 runs: {title}", "ms", figures)
+        bench.row(f"The admin among 250,000 runs: {title}", "ms", pick(own, title, "ms"))
 
 
 @group()

@@ -107,6 +107,11 @@ def _summarize(rounds):
     return medians | {(name, "range"): (min(values), max(values)) for name, values in figures.items()}
 
 
+def pick(figures, name, unit):
+    """One figure with its range, under the unit that a row asks for."""
+    return {unit: figures[name], (unit, "range"): figures[name, "range"]}
+
+
 def _spell(figures, unit):
     least, greatest = map(_number, figures.get((unit, "range"), [figures[unit]] * 2))
     return _number(figures[unit]) + (f" ({least} to {greatest})" if least != greatest else "")
