@@ -1,9 +1,12 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from tests.soak.audit import most_in_a_window
 from workflow_app import FlowControl
+from workflow_app.engine.queue import limits
+from workflow_app.host import clock
 from workflow_app.models import EngineKey
 
 
@@ -28,6 +31,17 @@ def test_no_more_start_around_the_edge_of_a_period(site, send, starts):
     site.client.trigger_many(send, [3] * 6)
     site.advance(180)
     assert [each - began for each in starts] == [0, 59, 59, 60, 119, 119, 120]
+
+
+def test_the_first_steps_of_a_key_have_as_long_to_begin_as_later_ones(site, send, starts, monkeypatch):
+    # Only a real clock gives a step time to begin.
+    monkeypatch.setattr(limits, "clock", SimpleNamespace(**{**vars(clock), "is_real": lambda: True}))
+    began = site.now
+    for _ in range(3):
+        site.start(send, 1)
+        site.advance(1)
+    site.advance(180)
+    assert [each - began for each in starts] == [0, 60.25, 120.5]
 
 
 @pytest.mark.parametrize("rate", [1, 7, 50])

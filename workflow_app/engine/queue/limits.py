@@ -42,7 +42,6 @@ class Gate:
         # The backlog for which one slot stays free
         self.kept_for: EngineBacklog | None = None
         self._loaded = self._values()
-        self._lag = min(key.limits[2] * LAG, MAX_LAG) * clock.is_real()
         if key.last_start > now + MAX_LAG + clock.TOLERANCE:  # a clock was wrong
             key.starts = [[min(first, now), min(last, now), n] for first, last, n in key.starts or ()]
             key.last_start = now
@@ -103,7 +102,8 @@ class Gate:
         self.running += count
         _, rate, period = self.key.limits
         if rate and count:
-            groups, at = self.key.recent_starts(self.now), max(self.now + self._lag, self.key.last_start)
+            lag = min(period * LAG, MAX_LAG) * clock.is_real()
+            groups, at = self.key.recent_starts(self.now), max(self.now + lag, self.key.last_start)
             is_near = groups and at - groups[-1][0] <= (period / GROUPS if rate > GROUPS else 0)
             first, _, earlier = groups.pop() if is_near else (at, at, 0)
             self.key.starts, self.key.last_start = [*groups, [first, at, earlier + count]], at
