@@ -77,7 +77,7 @@ def soak(database, size, seed):
     executions, tally = fleet.executions, fleet.tally
     overlaps = audit.Overlaps(executions, fleet.freezes, LIMITS)
     repeats = audit.repeats_after_record(executions, results)
-    singles = ([each] for each in (*repeats[:SHOWN], *overlaps.past_lease[:SHOWN]))
+    singles = ([each] for each in (*repeats[:SHOWN], *overlaps.past_lease))
     for flagged in [*overlaps.breaches[:SHOWN], *singles]:
         _show_attempts(flagged, fleet)
     ticks = [int(moment) for moment, step in writes if step == "tick"]
