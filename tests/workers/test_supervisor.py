@@ -124,16 +124,20 @@ def test_it_supervises_by_default(deployment, runs):
 
 def test_a_worker_serves_while_others_with_hung_steps_finish_their_long_ones(deployment, runs, desk):
     supervisor = deployment.worker("--processes", 1)
-    for round_ in (1, 2):
-        runs.start(OneStep)
-        runs.visitors(2 * round_ - 1)
-        runs.start(TimesOut, timeout=0.1, retries=0)
-        supervisor.says("has given up on a step that hangs", round_)
-        if round_ == 1:
-            eventually(lambda: runs.results(*runs.start(Quick)) == supervisor.worker_pids(2)[1:])
+
+    def visitor_of(workflow, **payload):
+        [run_id] = runs.start(workflow, **payload)
+        return eventually(lambda: [each.pid for each in desk.present() if each.run_id == run_id])[0]
+
+    for count in (1, 2):
+        # The worker before it goes on serving until the supervisor has seen this one at work.
+        pid = supervisor.worker_pids(count)[-1]
+        eventually(lambda pid=pid: visitor_of(OneStep) == pid)
+        eventually(lambda pid=pid: visitor_of(TimesOut, timeout=1, retries=0) == pid)
+        supervisor.says(f"Worker {pid} has given up on a step that hangs")
 
     assert runs.results(*runs.start(Quick))[0] in supervisor.worker_pids(2)[1:]
-    assert len(desk.present()) == 4
+    assert not any(map(is_gone, supervisor.worker_pids(2)))
 
 
 def test_a_step_that_stops_when_it_should_costs_no_worker(deployment, runs):
