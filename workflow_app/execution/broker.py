@@ -78,6 +78,9 @@ class Publisher(ABC):
         """In the delivery's thread, on all databases."""
         return sum(len(each.atomic_blocks) for each in connections.all(initialized_only=True))
 
+    def begin_step(self) -> None:  # noqa: B027
+        """A step's function is called next."""
+
     def end_step(self, result: commands.SaveStep | None) -> bool:
         """A step's function has ended. Returns whether its thread is as a replay would find it."""
         return False

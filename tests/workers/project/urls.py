@@ -1,7 +1,7 @@
 from django.conf import settings
 from django.urls import path
 
-from . import edges, grouped, observed, timed, untidy, watched, workflows  # noqa: F401
+from . import edges, grouped, late, observed, timed, untidy, watched, workflows  # noqa: F401
 from .workflows import Visiting
 
 urlpatterns = [

@@ -4,7 +4,7 @@ import math
 import os
 import socket
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heapreplace
 
@@ -48,10 +48,22 @@ class Claim:
     can_be_handed_back: bool = False
     # The reports of that turn so far. They wait a moment, so that a short run's records are written at once.
     unrecorded: list[DeliveryReport | StepStarted] = field(default_factory=list)
+    # Under a rate: the seconds that it has to begin its step, and when it did
+    margin: float = 0
+    began_at: float | None = None
 
     @property
     def is_suspect(self) -> bool:
         return self.message.lane == Lane.SUSPECTS
+
+
+def note_margins(transaction: Transaction, claims: Iterable[Claim]) -> None:
+    """Only a workflow of this project can be slow to reach its step."""
+    margins = transaction.margins
+    for claim in claims if margins else ():
+        if claim.message.kind == EngineMessage.Kind.DELIVERY and claim.run.path:
+            keys = margins.keys() & claim.message.settings.flow_keys
+            claim.margin = min((margins[key] for key in keys), default=0)
 
 
 class Claimer:
@@ -160,6 +172,7 @@ def to_claims(transaction: Transaction, messages: list[EngineMessage], cache: Hi
         run = known[message.run]
         keys = limits.pause_keys(lines.queue_of(message, run), transaction.workflow_of(run))
         claims.append(Claim(message, run, history, now, now, keys))
+    note_margins(transaction, claims)
     return claims
 
 

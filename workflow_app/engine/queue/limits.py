@@ -98,12 +98,29 @@ class Gate:
             if self.kept_for:
                 self.kept_for.kept_at = self.now
 
+    @property
+    def margin(self) -> float:
+        """Seconds after its claim at which its rate counts a start."""
+        _, rate, period = self.key.limits
+        return min(period * LAG, MAX_LAG) if rate and clock.is_real() else 0
+
     def admit(self, count: int = 1) -> None:
         self.running += count
+        self._count_starts(count, self.now)
+
+    def move_start(self, old: float, new: float) -> None:
+        """Count a start that was admitted at ``old`` as if it had been at ``new``."""
+        counted, groups = old + self.margin, [[*group] for group in self.key.recent_starts(self.now)]
+        own = next((group for group in groups if group[1] >= counted), None)
+        if own and counted + self.key.limits[2] > self.now:
+            own[2] -= 1
+            self.key.starts = [group for group in groups if group[2]]
+        self._count_starts(1, new)
+
+    def _count_starts(self, count: int, moment: float) -> None:
         _, rate, period = self.key.limits
         if rate and count:
-            lag = min(period * LAG, MAX_LAG) * clock.is_real()
-            groups, at = self.key.recent_starts(self.now), max(self.now + lag, self.key.last_start)
+            groups, at = self.key.recent_starts(self.now), max(moment + self.margin, self.key.last_start)
             is_near = groups and at - groups[-1][0] <= (period / GROUPS if rate > GROUPS else 0)
             first, _, earlier = groups.pop() if is_near else (at, at, 0)
             self.key.starts, self.key.last_start = [*groups, [first, at, earlier + count]], at
@@ -212,6 +229,8 @@ def close_gates(
             backlog.wake_at = gates[name].wake_time(backlog)
             new.append(backlog)
     for name, gate in gates.items():
+        if margin := gate.margin:
+            transaction.margins[name] = margin
         for (lane, queue), backlog in gate.backlogs.items():
             if (name, lane, queue) not in held:
                 maybe_empty.append(backlog.id)

@@ -61,6 +61,8 @@ class Transaction:
         self.runs: dict[str, EngineRun] = {}
         # By run
         self.added_entries: dict[str, list[EngineEntry]] = {}
+        # The margins of the keys with a rate that it has locked
+        self.margins: dict[str, float] = {}
         # Whether a worker may now find something to do
         self.has_work = False
         # To be done in transactions of their own, once this one has committed

@@ -16,7 +16,7 @@ from ...models.base import write_settings
 from ...protocol.commands import Care, RequestSettings, SaveStep
 from ...protocol.history import STEP, STEP_CONFIG, Entry, to_base64
 from ..queue import limits
-from ..queue.claims import Claim
+from ..queue.claims import Claim, note_margins
 from ..runs import intake
 from ..store.formats import new_id
 from ..store.transaction import Transaction, begin
@@ -155,7 +155,9 @@ class Advancer:
                 limits.configure(gates, follow[old].message)
                 if limits.exchange([gates[key] for key in held], [gates[key] for key in wanted]):
                     admitted[old] = follow[old]
+                    follow[old].claimed_at = transaction.now
         limits.close_gates(transaction, gates)
+        note_margins(transaction, admitted.values())
         return admitted
 
 

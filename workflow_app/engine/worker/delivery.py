@@ -138,6 +138,10 @@ class Buffer(Engine):
     def open_transactions(self) -> int:
         return super().open_transactions() if not self._turn or self._turn.is_connected() else 0
 
+    def begin_step(self) -> None:
+        if self.claim.margin:
+            self.claim.began_at = clock.now()
+
     def end_step(self, result: SaveStep | None) -> bool:
         return self._turn is not None and self._turn.end_step(result)
 

@@ -25,6 +25,7 @@ from . import safeguards, sessions
 from .announcer import Announcer
 from .delivery import Deliver, Delivered
 from .dispatcher import Batch, Dispatcher
+from .late_starts import LateStarts
 from .pool import LINGER, Pool
 from .safeguards import own_connection
 from .sessions import Spares
@@ -66,6 +67,7 @@ class Worker:
         self.pool = Pool(deliver, concurrency, self._spares, self._stand_in)
         self._announcer = Announcer(self._spares, self.pool.wake)
         self._upkeep = Upkeep(self.dispatcher.leases.worker_id, self.pool, lambda: self._draining)
+        self._late_starts = LateStarts()
         self._ticker: Ticker | None = None
         self._burst = False
         self._draining = False
@@ -125,6 +127,7 @@ class Worker:
             with own_connection(prepares=True), conf.cached():
                 self._loop()
                 with suppress(Error), writing():
+                    self._late_starts.recount(())
                     self.dispatcher.leases.retire()
         finally:
             stopped.set()
@@ -175,6 +178,7 @@ class Worker:
         """What need not be done for every batch."""
         self._next_look = time.monotonic() + LOOK_INTERVAL
         reset_queries()
+        self._late_starts.recount(self.dispatcher.claims)
         self.pool.note_slow_steps()
         self._upkeep.turn(burst=self._burst)
         self.pool.tell_stops()
@@ -251,6 +255,7 @@ class Worker:
         except Exception:
             logger.exception("Some runs could not go on in their threads, and go through the queue.")
         finally:
+            self._late_starts.watch(following.values())
             self.pool.go_on(following)
         return bool(following)
 
@@ -288,6 +293,7 @@ class Worker:
         for each in batch.put_off:
             since, _ = self._put_off.get(each.claim, (now, now))
             self._put_off[each.claim] = (since, now + min(MIN_PUT_OFF + (now - since) / 4, MAX_PUT_OFF))
+        self._late_starts.watch(batch.claims)
         self.pool.start(batch.claims)
         if self.is_counting:
             self.counters.note(batch.reports)

@@ -165,6 +165,7 @@ class Run(LocalStep[T]):
         return out
 
     def _result(self, attempt: Attempt) -> str:
+        attempt.broker.begin_step()
         value = self.function()
         if type(value) not in _PLAIN:
             value = self._awaited(value, attempt)
