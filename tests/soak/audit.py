@@ -5,8 +5,6 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-# Seconds after a thaw in which a worker may still start a step that it claimed before it froze
-WAKING = 1.0
 # Seconds that a busy machine may take from a step's claim to its first line
 DELAY = 1.0
 
@@ -58,17 +56,19 @@ def repeats_after_record(executions, results):
 
 def starts_of(key, executions, freezes):
     """In order. Those that a freeze has held up are left out."""
-    held_up = [x for x in executions if any(_caught(x, each) and x.start > each.start for each in freezes)]
-    return sorted(each.start for each in executions if key in each.keys and each not in held_up)
+    limited = [each for each in executions if key in each.keys]
+    on_time = [x for x in limited if not any(_caught(x, each) and x.start > each.start for each in freezes)]
+    return sorted(on_time, key=lambda each: each.start)
 
 
 def most_in_a_window(starts, seconds):
     return max((bisect_left(starts, start + seconds) - n for n, start in enumerate(starts)), default=0)
 
 
-def rate_breaches(starts, rate, period):
-    """The starts that were one too many for some span of the period."""
-    return sum(late - early < period - DELAY for early, late in zip(starts, starts[rate:], strict=False))
+def crowded_spans(executions, rate, seconds):
+    """The first and the last of each row of starts that is one too many for so many seconds."""
+    pairs = zip(executions, executions[rate:], strict=False)
+    return [(first, last) for first, last in pairs if last.start - first.start < seconds]
 
 
 class Overlaps:
@@ -104,4 +104,5 @@ class Overlaps:
 
 
 def _caught(execution, freeze):
-    return execution.pid == freeze.pid and execution.start < freeze.end + WAKING
+    """Whether it was in flight, from its claim to its end, when its worker froze."""
+    return execution.pid == freeze.pid and execution.claimed < freeze.end and freeze.start < execution.end

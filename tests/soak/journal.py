@@ -19,21 +19,25 @@ class Execution:
     # By the machine's monotonic clock, which its processes share
     start: float
     end: float | None = None
+    # Of a limited step: when its worker claimed it, and how far that worker's clock was behind
+    claimed: float = 0
+    clock_error: float = 0
 
 
 @contextmanager
-def noted(folder, run_id, step, attempt, keys=()):
+def noted(folder, run_id, step, attempt, keys=(), **timing):
     """The step's side."""
+    began = time.monotonic()
     with Path(folder, f"{os.getppid()}-{os.getpid()}.journal").open("ab", buffering=0) as file:
 
-        def note(event):
-            file.write(json.dumps([event, run_id, step, attempt, keys, time.monotonic()]).encode() + b"\n")
+        def note(event, moment):
+            file.write(json.dumps([event, run_id, step, attempt, keys, moment, timing]).encode() + b"\n")
 
-        note("start")
+        note("start", began)
         try:
             yield
         finally:
-            note("end")
+            note("end", time.monotonic())
 
 
 class Journal:
@@ -54,9 +58,9 @@ class Journal:
             *lines, _unfinished = file.read().split(b"\n")
         for line in lines:
             self._offset += len(line) + 1
-            event, *identity, moment = json.loads(line)
+            event, *identity, moment, timing = json.loads(line)
             if event == "start":
-                self._open[repr(identity)] = execution = Execution(self.pid, *identity, moment)
+                self._open[repr(identity)] = execution = Execution(self.pid, *identity, moment, **timing)
                 self.executions.append(execution)
             else:
                 self._open.pop(repr(identity)).end = moment

@@ -77,12 +77,14 @@ def soak(database, size, seed):
     executions, tally = fleet.executions, fleet.tally
     overlaps = audit.Overlaps(executions, fleet.freezes, LIMITS)
     repeats = audit.repeats_after_record(executions, results)
+    starts = {key: audit.starts_of(key, executions, fleet.freezes) for key in RATES}
+    crowded = [span for key, rate in RATES.items() for span in audit.crowded_spans(starts[key], *rate)]
     singles = ([each] for each in (*repeats[:SHOWN], *overlaps.past_lease))
-    for flagged in [*overlaps.breaches[:SHOWN], *singles]:
+    for flagged in [*overlaps.breaches[:SHOWN], *crowded[:SHOWN], *singles]:
         _show_attempts(flagged, fleet)
     ticks = [int(moment) for moment, step in writes if step == "tick"]
     sagas = [run_id for run_id, number in fleet.numbers.items() if has_saga(number)]
-    starts = {key: audit.starts_of(key, executions, fleet.freezes) for key in RATES}
+    limited = [each for each in executions if each.keys]
     done = {
         "seconds": round(time.monotonic() - began),
         f"runs, on {WORKERS} workers with a lease of {LEASE} s": len(fleet.numbers),
@@ -106,10 +108,16 @@ def soak(database, size, seed):
         **{f"most steps at once under a limit of {n}": overlaps.peaks[key] for key, n in LIMITS.items()},
         **{
             f"most starts in any {period} s under a rate of {rate}": audit.most_in_a_window(
-                starts[key], period
+                [each.start for each in starts[key]], period
             )
             for key, (rate, period) in RATES.items()
         },
+        "most milliseconds from a claim to a start under a rate": round(
+            1000 * max(each.start - each.claimed for key in RATES for each in starts[key])
+        ),
+        "most milliseconds by which a worker's clock was wrong": round(
+            1000 * max(abs(each.clock_error) for each in limited)
+        ),
     }
     violations = {
         "lost runs": audit.lost_runs(fleet.numbers, results),
@@ -125,7 +133,10 @@ def soak(database, size, seed):
         "missed ticks": audit.missed_ticks(ticks, PERIOD, (fleet.up_since, fleet.up_until), fleet.outages),
         "undos lost or doubled": audit.wrong_undos(writes, sagas, UNDOS.values()),
         "limit breaches": len(overlaps.breaches),
-        "rate breaches": sum(audit.rate_breaches(starts[key], *rate) for key, rate in RATES.items()),
+        "rate breaches": sum(
+            len(audit.crowded_spans(starts[key], rate, period - audit.DELAY))
+            for key, (rate, period) in RATES.items()
+        ),
         "recorded steps executed again": len(repeats),
         "steps cut off by SIGTERM": tally["cut off by a drain"],
         "workers that crashed": tally["bad exit"],

@@ -1,6 +1,7 @@
 """The soak's counts are 0 only when nothing went wrong."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from .journal import Execution, Journal, noted
 
 
 def charge(run_id, start, end, pid=1, attempt=0):
-    return Execution(pid, run_id, "charge", attempt, ["bank"], start, end)
+    return Execution(pid, run_id, "charge", attempt, ["bank"], start, end, claimed=start)
 
 
 def test_a_run_without_the_right_result_is_lost():
@@ -65,6 +66,14 @@ def test_a_step_that_ran_on_after_it_was_taken_over_is_named():
     assert Overlaps([frozen, successor], [Freeze(1, 1, 8)], {"bank": 1}).past_lease == [frozen]
 
 
+@pytest.mark.parametrize(("claimed", "is_named"), [(0.9, True), (8.1, False)])
+def test_a_step_that_begins_after_a_thaw_is_excused_only_if_it_was_claimed_before(claimed, is_named):
+    late = replace(charge("a", 8.2, 8.3), claimed=claimed)
+    overlaps = Overlaps([late, charge("a", 12, 13, pid=2, attempt=1)], [Freeze(1, 1, 8)], {"bank": 1})
+    assert overlaps.past_lease == [late] * is_named
+    assert audit.starts_of("bank", [late], [Freeze(1, 1, 8)]) == [late] * (not is_named)
+
+
 def test_a_journal_shows_the_steps_in_flight(tmp_path):
     journal = Journal(tmp_path / f"{os.getppid()}-{os.getpid()}.journal")
     with noted(tmp_path, "a", "charge", 0, "bank"):
@@ -74,6 +83,7 @@ def test_a_journal_shows_the_steps_in_flight(tmp_path):
 
 
 def test_fixed_windows_breach_a_rate_at_their_edge():
-    assert audit.rate_breaches([0, 9.9, 10, 10.1], 2, 10) == 1
-    assert audit.rate_breaches([0, 9.9, 10, 19.9], 2, 10) == 0
+    crowded, spread = ([charge("a", at, at) for at in (0, 9.9, 10, last)] for last in (10.1, 20))
+    assert audit.crowded_spans(crowded, 2, 10) == [(crowded[1], crowded[3])]
+    assert audit.crowded_spans(spread, 2, 10) == []
     assert audit.most_in_a_window([0, 9.9, 10, 10.1], 10) == 3

@@ -10,6 +10,7 @@ from django.urls import path
 
 from tests.workers.project.models import Write
 from workflow_app import FlowControl, NonRetryableError, Schedule, StepFailed, WorkflowView, steps
+from workflow_app.host import clock
 from workflow_app.tasks.api import task
 
 from .journal import noted
@@ -115,7 +116,14 @@ def limited(context, step, key, patches):
     def work():
         # A deploy can put a new step in front of one that was cut off, whose retries then count from 0 again.
         attempt = [patches, context.retried]
-        with noted(context.request_payload["journal"], context.workflow_run_id, step, attempt, keys):
+        offset = time.monotonic() - clock.now()
+        timing = {
+            "claimed": context._runner._broker.claim.claimed_at + offset,
+            "clock_error": time.time() - clock.now(),
+        }
+        with noted(
+            context.request_payload["journal"], context.workflow_run_id, step, attempt, keys, **timing
+        ):
             time.sleep(0.01 + context.request_payload["number"] % 7 / 100)
         return attempt
 
