@@ -10,8 +10,10 @@ import responses
 from workflow_app import BrokerError, StepSettings, steps
 from workflow_app.conf import MEGABYTE, conf
 from workflow_app.engine.broker import Engine
+from workflow_app.engine.queue.claims import Claim
 from workflow_app.engine.runs import events
 from workflow_app.engine.worker.delivery import Buffer
+from workflow_app.models import EngineMessage, EngineRun
 from workflow_app.protocol import headers as h
 from workflow_app.protocol import values
 from workflow_app.protocol.commands import Notify, SaveStep
@@ -118,8 +120,9 @@ def test_an_endless_loop_stops_at_the_limit_on_steps(site):
     results = (values.dumps(step_fields(number, "poll", "Run", 1)) for number in range(1, 10_001))
     history = History([Entry("msg", to_base64(body.encode()), STEP) for body in ("null", *results)])
     run = RunAddress("wfr_1", "https://shop.test/")
+    claim = Claim(EngineMessage(), EngineRun(), history, 0, 0, ("", ""))
     last, beyond = (
-        deliver("/flows/endless/", Request(Kind.DELIVERY, run, history=seen), Buffer(None)).answer
+        deliver("/flows/endless/", Request(Kind.DELIVERY, run, history=seen), Buffer(claim)).answer
         for seen in (history.until(10_000), history)
     )
     assert (last.ok, beyond.is_final, executed) == (True, True, [1])
