@@ -83,7 +83,7 @@ def test_a_journal_shows_the_steps_in_flight(tmp_path):
 
 
 def test_fixed_windows_breach_a_rate_at_their_edge():
-    crowded, spread = ([charge("a", at, at) for at in (0, 9.9, 10, last)] for last in (10.1, 20))
-    assert audit.crowded_spans(crowded, 2, 10) == [(crowded[1], crowded[3])]
-    assert audit.crowded_spans(spread, 2, 10) == []
+    crowded, spread = ([charge("a", at, at) for at in (0, 9.9, 10, last)] for last in (10.1, 19.9))
+    assert audit.crowded_spans(crowded, 2, 10 - audit.DELAY) == [(crowded[1], crowded[3])]
+    assert audit.crowded_spans(spread, 2, 10 - audit.DELAY) == []
     assert audit.most_in_a_window([0, 9.9, 10, 10.1], 10) == 3
